@@ -1,0 +1,32 @@
+"""When a projection's weights may be used in place of calling it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from .._torch_private import parameters_if_unhooked
+
+_PLAIN = (nn.Parameter, Tensor)  # torch.func puts bare tensors where the parameters were
+
+
+def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
+    """Return ``(weight, bias)`` if calling ``module`` would do nothing but ``F.linear`` on them.
+
+    Hooks, adapters and offloading come and go during a model's life, so ask on every call.
+    """
+    # A parametrization changes the class; accelerate sets ``forward`` on the instance.
+    if type(module) is not nn.Linear or "forward" in module.__dict__:
+        return None
+    parameters = parameters_if_unhooked(module)
+    if parameters is None or "weight" not in parameters or "bias" not in parameters:
+        return None
+    weight, bias = parameters["weight"], parameters["bias"]
+    if weight is None or type(weight) not in _PLAIN or weight.layout is not torch.strided:
+        return None
+    return (weight, bias) if bias is None or type(bias) in _PLAIN else None
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether ``module`` is exactly an ``nn.Linear``, with plain tensors and no hooks."""
+    return plain_weights(module) is not None
