@@ -1,1 +1,40 @@
+"""Fast, accurate gated activations for PyTorch."""
+
+import pkgutil
+
+# Python started in a checkout imports the sources there. This finds the installed kernels too.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from . import reference
+from ._backend import use_backend
+from ._extension import build_info
+from .functional import (
+    bilinear,
+    gated,
+    geglu,
+    gelu_and_mul,
+    gelu_tanh_and_mul,
+    glu,
+    reglu,
+    silu_and_mul,
+    swiglu,
+)
+from .mlp import gated_mlp
 from .reference import Gating
+
+__all__ = [
+    "Gating",
+    "bilinear",
+    "build_info",
+    "gated",
+    "gated_mlp",
+    "geglu",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
+    "glu",
+    "reference",
+    "reglu",
+    "silu_and_mul",
+    "swiglu",
+    "use_backend",
+]

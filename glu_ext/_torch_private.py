@@ -1,32 +1,56 @@
-"""Every private PyTorch name that the package uses."""
+"""Every private PyTorch name that the package uses. tests/test_torch_private.py checks each."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The types that can be given to a custom operator: other subclasses would not know it.
+OPERATOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_in_functorch = torch._C._are_functorch_transforms_active
+_in_jit_trace = torch._C._is_tracing
 
 
-def parameters_if_unhooked(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None] | None:
-    """The module's own parameters, or None if calling it would run a hook of any kind."""
-    hooks = torch.nn.modules.module
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    ):
-        return None
-    return module._parameters
+def is_plain_eager() -> bool:
+    """Whether nothing watches or transforms operators, so that a kernel can be called directly."""
+    return not (
+        is_dynamo_compiling()
+        or _dispatch_modes()
+        or _in_functorch()
+        or forward_ad._current_level >= 0
+        or _in_jit_trace()
+        or (_has_function_mode() and not _only_sets_default_device())
+    )
 
 
-def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The live table of submodules; reading one as an attribute takes ten times as long."""
-    return module._modules  # type: ignore[return-value]
+def _only_sets_default_device() -> bool:
+    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
-def in_backward() -> bool:
-    """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
-    return torch._C._current_graph_task_id() != -1
+def needs_standard_operators() -> bool:
+    """Whether a transform or an exporter is at work that knows only PyTorch's own operators."""
+    return (
+        _in_functorch()
+        or forward_ad._current_level >= 0
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+    )
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` less its Python wrapper, which serves functorch and costs 3 µs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -1,0 +1,49 @@
+"""Chooses what computes a call."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from ._extension import has_kernels, kernels
+from ._torch_private import OPERATOR_TYPES, needs_standard_operators
+
+_BACKENDS = ("native", "torch", "reference")
+
+chosen: str | None = None
+prefers_native = kernels is not None
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Compute with ``"native"``, ``"torch"`` or ``"reference"`` inside the block, in all threads.
+
+    By default, native kernels run where there are some. With ``"native"`` it is an error if the
+    device has none.
+    """
+    global chosen, prefers_native
+    if name not in _BACKENDS:
+        raise ValueError(f"unknown back end {name!r}; use one of {', '.join(_BACKENDS)}")
+    before = chosen, prefers_native
+    chosen, prefers_native = name, name == "native" and kernels is not None
+    try:
+        yield
+    finally:
+        chosen, prefers_native = before
+
+
+def backend_for(tensors: Sequence[Tensor]) -> str:
+    """The back end for a call on ``tensors``, which are on one device."""
+    if chosen == "torch" or needs_standard_operators():
+        return "torch"
+    if any(type(tensor) not in OPERATOR_TYPES or tensor.is_nested for tensor in tensors):
+        return "torch"
+    if chosen == "reference":
+        return "reference"
+    if has_kernels(tensors[0].device):
+        return "native"
+    if chosen == "native":
+        raise RuntimeError(
+            f"use_backend('native'): glu_ext was built with no kernels for {tensors[0].device}"
+        )
+    return "torch"

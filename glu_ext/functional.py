@@ -1,0 +1,164 @@
+"""`gated` and its shortcuts."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import increment_version
+
+from . import _backend, _ops, _reference_backend, _torch_form
+from ._checks import check_out, check_overlap, checked_operands
+from ._dtensor import is_dtensor, on_shards
+from ._extension import kernels
+from ._operands import Operands, empty_result
+from ._torch_private import PLAIN_TYPES, any_requires_grad, is_plain_eager
+from .reference.gating import Gating, as_gating
+
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
+
+
+def gated(
+    gate: Tensor,
+    up: Tensor | None = None,
+    *,
+    gating: Gating | str = "silu",
+    layout: str | None = None,
+    dim: int = -1,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    beta: Tensor | float | None = None,
+    row_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``activation(gate) * up`` in one pass over memory; `Gating` has the full formula.
+
+    Args:
+        gate: The branch that is activated, or both branches packed along ``dim``.
+        up: The other branch. It broadcasts against ``gate``.
+        gating: A `Gating`, or an activation's name.
+        layout: For a packed tensor: ``"gate_first"``, ``"gate_last"`` or ``"interleaved"``.
+        dim: The dimension of the channels.
+        gate_bias: One value per channel, added to ``gate``.
+        up_bias: One value per channel, added to ``up``.
+        beta: Silu's β: a number, a scalar tensor or one value per channel.
+        row_scale: One factor per row: the result's shape with 1 at ``dim``.
+        out: Where to write the result, when no gradient is needed. It may be ``gate`` or ``up``.
+    """
+    # A small call is all overhead, so the kernels get the arguments unchecked. They decline
+    # whatever is wrong or unusual, and only that takes the long way.
+    if _backend.prefers_native and is_plain_eager():
+        tracked = is_grad_enabled() and any_requires_grad(
+            gate, up, gate_bias, up_bias, beta, row_scale, out
+        )
+        if out is None or not tracked:
+            result = kernels.gated(
+                gate, up, gate_bias, up_bias, beta, row_scale, gating, layout, dim, out, False
+            )
+            if result is not None:
+                if tracked:
+                    call = (result, gating, layout, dim)
+                    return _ops.track(gate, up, gate_bias, up_bias, beta, row_scale, call)
+                if out is not None:
+                    increment_version(out)
+                return result
+
+    gating = as_gating(gating)
+    if beta is not None and not isinstance(beta, Tensor):
+        gating = _with_beta(gating, beta)
+        options: dict[str, Any] = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out}
+        return gated(
+            gate, up, gating=gating, layout=layout, dim=dim, row_scale=row_scale, **options
+        )
+    operands = Operands(gate, up, gate_bias, up_bias, beta, row_scale)
+    operands = checked_operands(operands, gating, layout, dim)
+    if out is None:
+        return _compute(operands, gating, layout, dim)
+    return _compute_into(out, operands, gating, layout, dim)
+
+
+def _with_beta(gating: Gating, beta: float) -> Gating:
+    if gating.activation != "silu":
+        raise ValueError(f"beta applies to silu only, not to {gating.activation}")
+    return dataclasses.replace(gating, beta=beta)
+
+
+def _are_plain(tensors: list[Tensor]) -> bool:
+    """Whether the tensors' memory can be addressed as it is."""
+    return is_plain_eager() and all(
+        type(t) in PLAIN_TYPES and not (t.is_meta or t.is_neg()) for t in tensors
+    )
+
+
+def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
+    tensors = [tensor for tensor in operands if tensor is not None]
+    if any(is_dtensor(tensor) for tensor in tensors):
+        return on_shards(lambda shards, d: _compute(shards, gating, None, d), operands, layout, dim)
+    backend = _backend.backend_for(tensors)
+    if backend == "torch":
+        return _torch_form.gated(operands, gating, layout, dim)
+    if backend == "reference":
+        return _reference_backend.gated(operands, gating, layout, dim)
+    if not _are_plain(tensors):
+        return torch.ops.glu_ext.gated(*operands, *_ops.encode(gating), layout, dim)
+    result = _ops.run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
+    if is_grad_enabled() and any_requires_grad(*tensors):
+        return _ops.track(*operands, (result, gating, layout, dim))
+    return result
+
+
+def _compute_into(
+    out: Tensor, operands: Operands, gating: Gating, layout: str | None, dim: int
+) -> Tensor:
+    check_out(out, operands, layout, dim)
+    tensors = [tensor for tensor in (*operands, out) if tensor is not None]
+    if _are_plain(tensors) and out.numel():
+        check_overlap(out, operands, layout, dim)
+        if _backend.backend_for(tensors) == "native":
+            increment_version(_ops.run_forward(operands, gating, layout, dim, out))
+            return out
+    return out.copy_(_compute(operands, gating, layout, dim))
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None, **options: Any) -> Tensor:
+    """``silu(gate) * up``. The options are `gated`'s."""
+    return gated(gate, up, gating="silu", **options)
+
+
+def geglu(
+    gate: Tensor, up: Tensor | None = None, *, approximate: str = "none", **options: Any
+) -> Tensor:
+    """``gelu(gate) * up``: exact, or by ``"tanh"`` or ``"sigmoid"``. The options are `gated`'s."""
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ValueError(f"approximate must be 'none', 'tanh' or 'sigmoid', got {approximate!r}")
+    return gated(gate, up, gating=_GELUS[approximate], **options)
+
+
+def reglu(gate: Tensor, up: Tensor | None = None, **options: Any) -> Tensor:
+    """``relu(gate) * up``. The options are `gated`'s."""
+    return gated(gate, up, gating="relu", **options)
+
+
+def glu(gate: Tensor, up: Tensor | None = None, **options: Any) -> Tensor:
+    """``sigmoid(gate) * up``. The options are `gated`'s."""
+    return gated(gate, up, gating="sigmoid", **options)
+
+
+def bilinear(gate: Tensor, up: Tensor | None = None, **options: Any) -> Tensor:
+    """``gate * up``. The options are `gated`'s."""
+    return gated(gate, up, gating="identity", **options)
+
+
+def silu_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Silu of the first half of the last dimension, times the second half."""
+    return gated(x, gating="silu", layout="gate_first", out=out)
+
+
+def gelu_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Exact GELU of the first half of the last dimension, times the second half."""
+    return gated(x, gating="gelu", layout="gate_first", out=out)
+
+
+def gelu_tanh_and_mul(x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """Tanh GELU of the first half of the last dimension, times the second half."""
+    return gated(x, gating="gelu_tanh", layout="gate_first", out=out)
