@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import random
 import statistics
 import time
@@ -34,15 +35,23 @@ def wall_clock(device: torch.device | str = "cpu") -> Clock:
 
 
 def sample(
-    calls: Mapping[str, Call], clock: Clock, *, seconds: float = 0.3, min_rounds: int = 5
+    calls: Mapping[str, Call],
+    clock: Clock,
+    *,
+    seconds: float = 0.3,
+    min_rounds: int = 5,
+    patience: float = math.inf,
+    warm_up: bool = True,
 ) -> dict[str, list[float]]:
     """Return each callable's seconds per call, one figure per round.
 
     After an untimed call each, they take turns in shuffled order for about ``seconds`` in all,
-    and for at least ``min_rounds`` rounds. Quick callables make many calls in a turn.
+    and for at least ``min_rounds`` rounds. Quick callables make many calls in a turn. One
+    whose figures add up to more than ``patience`` seconds sits out the remaining rounds.
     """
-    for call in calls.values():
-        call()
+    if warm_up:
+        for call in calls.values():
+            call()
     samples: dict[str, list[float]] = {name: [] for name in calls}
     counts = dict.fromkeys(calls, 1)
     order, shuffle = list(calls), random.Random(0).shuffle
@@ -50,13 +59,14 @@ def sample(
     gc.disable()
     try:
         rounds, deadline = 0, time.perf_counter() + seconds
-        while rounds < min_rounds or time.perf_counter() < deadline:
+        while order and (rounds < min_rounds or time.perf_counter() < deadline):
             for name in order:
                 if counts[name] > 1:
                     calls[name]()  # takes the caches back from the one before
                 each = clock(calls[name], counts[name]) / counts[name]
                 samples[name].append(each)
                 counts[name] = max(1, round(_TURN_SECONDS / each))
+            order = [name for name in order if sum(samples[name]) <= patience]
             shuffle(order)
             rounds += 1
     finally:
