@@ -101,7 +101,8 @@ class _Table:
         d_a, d_slope, d_by_beta, d_v, d_up_slope = self._rounding_of_operands()
         d_a = d_a + np.where(np.abs(a.value) < _FLUSH, _FLUSH, 0.0)
         if gating.up_activation == "sigmoid":
-            d_v = d_v + np.where(t.value < _FLUSH, _FLUSH, 0.0)
+            flushed = np.where(t.value < _FLUSH, _FLUSH, 0.0)
+            d_v, d_up_slope = d_v + flushed, d_up_slope + flushed
 
         def spread(x: Array | float, d_x: Array, y: Array, d_y: Array) -> Array:
             return _finite(x * d_y) + _finite(y * d_x)

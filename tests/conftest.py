@@ -1,12 +1,21 @@
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
+
+import glu_ext
+
+pytest.register_assert_rewrite("gate_checks", "mlp_checks")
 
 MARKERS = {
     "large": "needs tens of gigabytes; deselect with -m 'not large'",
     "sanitize": "small, compile-free kernel calls, to run under ASan or compute-sanitizer",
 }
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA card")
+CPU_ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+KERNELS = [*(f"cpu-{isa}" for isa in CPU_ISAS), pytest.param("cuda-native", marks=NEEDS_CUDA)]
+FALLBACKS = ["cpu-torch", "cpu-reference", pytest.param("cuda-torch", marks=NEEDS_CUDA)]
 
 
 def pytest_configure(config):
@@ -26,7 +35,53 @@ def cuda(request):
     return request.param
 
 
+@contextmanager
+def _running_on(target):
+    device, name = target.split("-")
+    if name not in CPU_ISAS:
+        with glu_ext.use_backend(name):
+            yield device
+        return
+    info = glu_ext.build_info()
+    if name not in info.cpu_isas:
+        pytest.skip(f"this build or processor has no {name} kernels")
+    glu_ext._C.set_cpu_isa(name)
+    try:
+        with glu_ext.use_backend("native"):
+            yield device
+    finally:
+        glu_ext._C.set_cpu_isa(info.cpu_isa)
+
+
+@pytest.fixture(params=KERNELS)
+def native(request):
+    """Forces each set of compiled kernels in turn, and gives its device."""
+    with _running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=KERNELS + FALLBACKS)
+def backend(request):
+    """As `native`, and then the other back ends."""
+    with _running_on(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Keeps one test's graphs from serving another, or counting towards its recompile limit."""
+    torch.compiler.reset()

@@ -1,0 +1,149 @@
+"""Which code runs, and that it goes on running among threads, forks and many calls."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from gate_checks import assert_accurate, assert_same_bits, each_dtype, extras, pair, randn, run
+from gatings import GATINGS
+
+import glu_ext
+from glu_ext.reference import ACTIVATIONS
+from glu_ext.reference.gating import LAYOUTS
+
+
+def launches(function):
+    before = glu_ext._C.launches()
+    function()
+    return glu_ext._C.launches() - before
+
+
+def test_the_kernels_were_built(device):
+    info = glu_ext.build_info()
+    assert info.cpu_isa in info.cpu_isas
+    assert info.cpu_isas[0] == "portable"
+    assert device == "cpu" or info.cuda_archs
+
+
+@each_dtype()
+def test_the_kernels_are_what_runs_by_default(device, dtype):
+    kind = {"device": device, "dtype": dtype}
+    gate, up = pair(4, 40, **kind)
+    for call in (
+        *({"up": up, "gating": gating} for gating in [*ACTIVATIONS, *GATINGS.values()]),
+        *({"layout": layout, "dim": dim} for layout in LAYOUTS for dim in (0, 1)),
+        {"up": up, **extras((4, 40), **kind)},
+        {"up": up[0].float()},
+        {"up": torch.nn.Parameter(up)},
+    ):
+        forward = launches(lambda call=call: glu_ext.gated(gate, **call))
+        assert 0 < forward < launches(lambda call=call: run(gate, **call)), call
+    assert launches(lambda: glu_ext.gated(gate, up, out=up))
+    with torch.inference_mode(), torch.autocast(device):
+        assert launches(lambda: glu_ext.gated(gate.clone(), up))
+
+
+@pytest.mark.parametrize("name", ["torch", "reference"])
+def test_other_back_ends_leave_the_kernels_out(device, name):
+    gate, up = pair(4, 40, device=device)
+    with glu_ext.use_backend(name):
+        assert launches(lambda: assert_accurate(run(gate, up), gate, up)) == 0
+
+
+def test_use_backend_nests_and_is_undone_by_an_exception():
+    def is_native():
+        return launches(lambda: glu_ext.swiglu(*pair(4))) > 0
+
+    with glu_ext.use_backend("torch"):
+        with pytest.raises(KeyError), glu_ext.use_backend("native"):
+            assert is_native()
+            raise KeyError
+        assert not is_native()
+    assert is_native()
+
+
+def test_an_unknown_back_end():
+    with pytest.raises(ValueError, match="triton") as error, glu_ext.use_backend("triton"):
+        pass
+    error.match("native.*torch.*reference")
+
+
+def in_new_process(script, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | environment,
+        cwd=Path(glu_ext.__file__).parents[1],
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_the_environment_forces_an_instruction_set():
+    script = "import glu_ext; print(glu_ext.build_info().cpu_isa)"
+    assert in_new_process(script, GLU_EXT_CPU_ISA="portable").stdout == "portable\n"
+    assert "GLU_EXT_CPU_ISA" in in_new_process(script, GLU_EXT_CPU_ISA="avx9000").stderr
+
+
+def test_python_threads_get_their_own_results(device):
+    def work(job):
+        gate, up, weights, gating = job
+        results = run(gate, up, gating=gating, gate_bias=gate[0])
+        return *results.values(), glu_ext.gated_mlp(gate[:3], *weights, gating=gating)
+
+    def job(gating, width):
+        weights = (*pair(64, width, device=device), randn(8, 64, device=device))
+        return *pair(60, width, device=device), weights, gating
+
+    jobs = [job(gating, 600 + i) for i, gating in enumerate(ACTIVATIONS)]
+    expected = list(map(work, jobs))
+    with ThreadPoolExecutor(4) as pool:
+        for got, alone in zip(pool.map(work, jobs * 8), expected * 8, strict=True):
+            for a, b in zip(got, alone, strict=True):
+                assert_same_bits(a, b)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_after_the_parent_used_its_threads(set_threads):
+    set_threads(2)
+    gate, up = pair(300, 1000)
+    expected = glu_ext.swiglu(gate, up)
+    loader = torch.utils.data.DataLoader(
+        [(gate, up)],
+        batch_size=None,
+        collate_fn=lambda tensors: glu_ext.swiglu(*tensors),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=600,
+    )
+    (got,) = loader
+    assert_same_bits(got, expected)
+
+
+def test_many_calls_leave_no_memory_behind(device):
+    def held():
+        if device == "cuda":
+            return torch.cuda.memory_allocated()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    def work(count):
+        for step in range(count):
+            glu_ext.swiglu(gate, up, beta=1 + step / count)
+            run(gate, up, **tensors)
+            glu_ext.gated_mlp(gate[:2], up, up, down)
+            with pytest.raises(ValueError):
+                glu_ext.swiglu(gate.clone(), up[:3])
+
+    if device == "cpu" and sys.platform != "linux":
+        pytest.skip("reads /proc")
+    gate, up = pair(8, 2048, device=device)
+    tensors, down = extras((8, 2048), device=device), randn(2048, 8, device=device)
+    work(100)
+    before, references = held(), sys.getrefcount(gate)
+    work(1000)
+    # Losing even one row at each step would come to 8 MB.
+    assert held() - before < 4e6
+    assert sys.getrefcount(gate) == references
