@@ -5,7 +5,7 @@ import pkgutil
 # Python started in a checkout imports the sources there. This finds the installed kernels too.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import reference
+from . import nn, reference
 from ._backend import use_backend
 from ._extension import build_info
 from .functional import (
@@ -32,6 +32,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "glu",
+    "nn",
     "reference",
     "reglu",
     "silu_and_mul",

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The types that can be given to a custom operator: other subclasses would not know it.
@@ -19,6 +20,7 @@ OPERATOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+without_dispatch_modes = _disable_current_modes
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _in_functorch = torch._C._are_functorch_transforms_active
@@ -54,3 +56,37 @@ def needs_standard_operators() -> bool:
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """``function.apply`` less its Python wrapper, which serves functorch and costs 3 µs."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def with_children(module: torch.nn.Module, others: dict[str, torch.nn.Module]) -> torch.nn.Module:
+    """A shallow copy of ``module`` in which ``others`` take the place of those submodules."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=module._modules | others)
+    return twin
+
+
+def parameters_if_unhooked(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None] | None:
+    """The module's own parameters, or None if calling it would run a hook of any kind."""
+    hooks = torch.nn.modules.module
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    ):
+        return None
+    return module._parameters
+
+
+def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """The live table of submodules; reading one as an attribute takes ten times as long."""
+    return module._modules  # type: ignore[return-value]
+
+
+def in_backward() -> bool:
+    """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
+    return torch._C._current_graph_task_id() != -1

@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import parameters_if_unhooked
-
-_PLAIN = (nn.Parameter, Tensor)  # torch.func puts bare tensors where the parameters were
+from .._torch_private import PLAIN_TYPES, parameters_if_unhooked
 
 
 def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
@@ -22,9 +20,9 @@ def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     if parameters is None or "weight" not in parameters or "bias" not in parameters:
         return None
     weight, bias = parameters["weight"], parameters["bias"]
-    if weight is None or type(weight) not in _PLAIN or weight.layout is not torch.strided:
+    if weight is None or type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
         return None
-    return (weight, bias) if bias is None or type(bias) in _PLAIN else None
+    return (weight, bias) if bias is None or type(bias) in PLAIN_TYPES else None
 
 
 def is_plain_linear(module: nn.Module) -> bool:
