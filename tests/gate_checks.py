@@ -136,9 +136,9 @@ def peak_bytes(function, device):
     """The most memory that `function` holds at once through PyTorch, its result included."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -32,6 +32,7 @@ CASES = {
     "partial": ({"gate": PARTIAL, "up": PARTIAL}, {}, None),
     "packed_rows": ({"gate": 0}, {"layout": "gate_first"}, 0),
     "packed_columns": ({"gate": 1}, {"layout": "gate_first"}, None),
+    "whole_pairs": ({"gate": 0}, {"layout": "interleaved", "dim": 0}, None),
     "pairs_split_between_ranks": ({"gate": 1}, {"layout": "interleaved"}, None),
     "sums_over_rows": (
         {"gate": 0, "up": 0, "gate_bias": WHOLE, "beta": WHOLE, "row_scale": 0},
@@ -64,6 +65,8 @@ def distribute(x, kind, mesh):
 def check_gate(mesh, placements, options, kept):
     # Five rows, and five columns to a half: neither splits evenly.
     tensors = {"gate": randn(5, 10), "up": randn(5, 10), **extras((5, 10))}
+    if options.get("dim") == 0:
+        tensors["gate"] = randn(8, 10)
     call = {name: tensors[name] for name in placements} | options
     sharded = call | {k: distribute(x, placements[k], mesh) for k, x in tensors_of(call).items()}
     before = glu_ext._C.launches()
@@ -112,7 +115,9 @@ def main(rank, folder):
         except Exception:
             failures[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(failures))
-    dist.destroy_process_group()
+    dist.barrier()
+    # Gloo's threads may still hold tensors, and abort a Python that is shutting down.
+    os._exit(0)
 
 
 @pytest.fixture(scope="module")

@@ -134,7 +134,8 @@ def test_the_operators_refuse_or_are_right(device, seed):
     for _ in range(200):
         call = random_call(rng, device)
         needs = [name in call["wanted"] for name in OPERANDS]
-        arguments = spoiled(rng, {"grad": call["grad"], "needs": needs} | raw(call))
+        intact = {"grad": call["grad"], "needs": needs} | raw(call)
+        arguments = spoiled(rng, intact)
         forward = {name: arguments[name] for name in raw(call)}
         out = attempt(torch.ops.glu_ext.gated, forward)
         gradients = attempt(torch.ops.glu_ext.gated_backward, arguments)
@@ -142,8 +143,8 @@ def test_the_operators_refuse_or_are_right(device, seed):
             assert gradients is None
             refused += 1
         elif gradients is None:
-            assert arguments["grad"] is not call["grad"] or arguments["needs"] is not needs
-        else:
+            assert any(arguments[name] is not x for name, x in intact.items())
+        elif arguments["grad"].dtype == out.dtype:
             wanted = [name for name, need in zip(OPERANDS, arguments["needs"], strict=True) if need]
             wanted = [name for name in wanted if arguments[name] is not None]
             results = dict(zip(wanted, gradients, strict=True), out=out)

@@ -17,7 +17,7 @@ EVERY_GATING = [*ACTIVATIONS, *GATINGS.values()]
 
 
 def every_value(dtype):
-    return torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    return torch.arange(-(2**15), 2**15).short().view(dtype)
 
 
 def wide_sweep(dtype):

@@ -224,3 +224,10 @@ def test_vmap_over_each_argument(device, name):
     call = {"gate": randn(6, 4, device=device), **extras((3, 4), 0, device=device)}
     batch = torch.stack([call[name], 0.5 * call[name]])
     assert_close(func.vmap(function)(batch), torch.stack([function(x) for x in batch]))
+
+
+def test_a_gradient_of_zeros_with_no_memory_behind_it(device):
+    gate, up = (x.requires_grad_() for x in pair(5, 33, device=device))
+    # That is what sgn's backward returns.
+    (gradient,) = torch.autograd.grad(glu_ext.swiglu(gate, up).sgn().sum(), gate)
+    assert not gradient.any()

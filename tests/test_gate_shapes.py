@@ -249,3 +249,10 @@ def test_aliases(alias, activation):
     gate, up = pair(33)
     expected = glu_ext.gated(gate, up, gating=glu_ext.Gating(activation))
     assert_same_bits(glu_ext.gated(gate, up, gating=alias), expected)
+
+
+def test_jagged_tensors(device):
+    values, offsets = randn(8, 24, device=device), torch.tensor([0, 3, 8], device=device)
+    x = torch.nested.nested_tensor_from_jagged(values, offsets)
+    torch.testing.assert_close(glu_ext.swiglu(x, x).values(), eager(values, values))
+    torch.testing.assert_close(glu_ext.silu_and_mul(x).values(), eager(*values.chunk(2, -1)))
