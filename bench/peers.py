@@ -68,7 +68,7 @@ class _Stack(torch.nn.Module):
 
     def __init__(self, layers: Sequence[Sequence[Tensor]]) -> None:
         super().__init__()
-        self.layers = torch.nn.ModuleList(map(torch.nn.ParameterList, layers))
+        self.layers: Any = torch.nn.ModuleList(map(torch.nn.ParameterList, layers))
         self.mlp = eager_mlp("silu")
 
     def forward(self, x: Tensor) -> list[Tensor]:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import pytest
 import torch
@@ -60,7 +61,10 @@ class Case:
         self.mode = mode
         self.gate, self.up = randn(shape, dtype, device), randn(shape, dtype, device)
         self.grad = randn(shape, dtype, device) if mode in ("bwd", "train") else None
-        self.facts = {"elements": self.gate.numel(), "bytes": PASSES[mode] * self.gate.nbytes}
+        self.facts: dict[str, Any] = {
+            "elements": self.gate.numel(),
+            "bytes": PASSES[mode] * self.gate.nbytes,
+        }
         # Large CUDA cases go round several copies, so that L2 serves none of them.
         large = device == "cuda" and self.facts["bytes"] > cache_bytes(device)
         self.copies = math.ceil(8 * cache_bytes(device) / self.facts["bytes"]) if large else 0
@@ -69,7 +73,7 @@ class Case:
         self, function: Function, arrange: Callable[..., Sequence[Tensor]] = lambda *both: both
     ) -> Call:
         """``function`` on what ``arrange`` makes of gate and up."""
-        make = backward_alone if self.mode == "bwd" else step
+        make: Callable[..., Call] = backward_alone if self.mode == "bwd" else step
         if not self.copies:
             return make(function, arrange(self.gate, self.up), self.grad)
         calls = []
@@ -114,7 +118,7 @@ def test_cpu_grid(race: Race, shape: str, activation: str, dtype: str, mode: str
 def test_cpu_limit(race: Race, shape: str, activation: str, dtype: str, mode: str) -> None:
     case = Case("cpu", sizes(shape), dtype, mode)
     out = torch.zeros_like(case.gate)
-    options = {"out": out} if mode == "out" else {}
+    options: dict[str, Any] = {"out": out} if mode == "out" else {}
     # As float32 too, where PyTorch spends nothing on conversion.
     a, b, c = (tensor.view(torch.float32) for tensor in (case.gate, case.up, out))
     builders = {

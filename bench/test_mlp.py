@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import pytest
 import torch
@@ -74,7 +75,11 @@ class Case:
         self.x = randn((tokens, d_model), dtype, device)
         self.weight_bytes = sum(weight.nbytes for weight in self.layers[0])
         self.flops = 6 * tokens * d_model * d_ff
-        self.facts = {"tokens": tokens, "d_model": d_model, "elements": tokens * d_ff}
+        self.facts: dict[str, Any] = {
+            "tokens": tokens,
+            "d_model": d_model,
+            "elements": tokens * d_ff,
+        }
         self._turns = itertools.count()
 
     def inference(
@@ -100,7 +105,7 @@ class Case:
         }
 
 
-def _cpu_inference(race: Race, group: str, case: Case, whole: Builders, **facts: int) -> None:
+def _cpu_inference(race: Race, group: str, case: Case, whole: Builders, **facts: Any) -> None:
     builders = {
         "ours": lambda: case.inference(glu_ext.gated_mlp),
         "eager": lambda: case.inference(eager_mlp("silu")),

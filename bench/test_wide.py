@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import pytest
 import torch
@@ -241,7 +242,7 @@ class _EagerGate(torch.nn.Module):
 
 
 class _EagerMLP(torch.nn.Module):
-    def __init__(self, twin: torch.nn.Module) -> None:
+    def __init__(self, twin: Any) -> None:
         super().__init__()
         self.gate_proj, self.up_proj, self.down_proj = twin.gate_proj, twin.up_proj, twin.down_proj
 
@@ -261,7 +262,7 @@ def test_module(race: Race, device: str, module: str, tokens: int, dtype: str, m
 
     if module == "nn.Gate":
         inputs = [randn((tokens, 1024), dtype, device) for _ in range(2)]
-        pair = nn.Gate("silu"), _EagerGate()
+        pair: Pair = nn.Gate("silu"), _EagerGate()
     else:
         inputs = [randn((tokens, 256), dtype, device)]
         mlp = nn.GatedMLP(256, 1024, device=device, dtype=DTYPES[dtype])

@@ -8,10 +8,11 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
 # Makes the given number of calls, and returns the seconds that they took.
 Clock = Callable[[Call, int], float]
 
