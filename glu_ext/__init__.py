@@ -20,6 +20,7 @@ from .functional import (
     swiglu,
 )
 from .mlp import gated_mlp
+from .patch import patch, unpatch
 from .reference import Gating
 
 __all__ = [
@@ -33,9 +34,11 @@ __all__ = [
     "gelu_tanh_and_mul",
     "glu",
     "nn",
+    "patch",
     "reference",
     "reglu",
     "silu_and_mul",
     "swiglu",
+    "unpatch",
     "use_backend",
 ]

@@ -90,3 +90,8 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 def in_backward() -> bool:
     """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
     return torch._C._current_graph_task_id() != -1
+
+
+def without_dispatch_modes() -> Any:
+    """A context in which tensors are real, even inside a ``FakeTensorMode``."""
+    return torch.utils._python_dispatch._disable_current_modes()
