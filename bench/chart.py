@@ -72,7 +72,9 @@ def draw(runs: list[Run]) -> Figure:
     panels = []
     for title, groups, mode, axis, place in PANELS:
         places: dict[str, list[Cell]] = {}
-        chosen = (cell for cell in cells if cell.group in groups and cell.mode == mode)
+        chosen = [cell for cell in cells if cell.group in groups and cell.mode == mode]
+        # Where compiled peers ran on a sample only, a panel shows that sample.
+        chosen = [cell for cell in chosen if "compile" in cell.values] or chosen
         for cell in sorted(
             chosen, key=lambda cell: cell.facts.get("tokens") or cell.facts["elements"]
         ):

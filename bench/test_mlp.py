@@ -119,7 +119,7 @@ def _cpu_inference(race: Race, group: str, case: Case, whole: Builders, **facts:
 def test_cpu_decode(race: Race, layer: str, dtype: str, tokens: int) -> None:
     case = Case("cpu", layer, dtype, tokens)
     whole = dict(read_ways(list(itertools.chain(*case.layers))) if tokens == 1 else {})
-    if race.full or (layer == MEDIUM and tokens in (4, 16)):
+    if race.full or (layer == MEDIUM and tokens in (1, 4, 16)):
         whole |= case.frozen_peers()
     _cpu_inference(race, "cpu decode", case, whole, bytes=case.weight_bytes)
 
