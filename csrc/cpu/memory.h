@@ -1,0 +1,286 @@
+// Moves registers to and from memory, and between the stored types and float.
+#pragma once
+
+#include "lanes.h"
+
+namespace glu::cpu::GLU_ISA {
+
+struct Two {
+  Bits first, second;
+};
+
+// Loads and stores whole registers.
+struct Whole {
+  bool stream = false;  // needs aligned addresses
+
+  GLU_INLINE Whole doubled() const { return *this; }
+
+  GLU_INLINE Bits load(const char* from, int index) const {
+    Bits bits;
+    std::memcpy(&bits, from + index * kRegisterBytes, sizeof bits);
+    return bits;
+  }
+
+  GLU_INLINE void store(char* to, int index, Bits bits) const {
+    to += index * kRegisterBytes;
+#if defined(__AVX512F__)
+    if (stream) return _mm512_stream_ps(reinterpret_cast<float*>(to), Floats(bits));
+#elif defined(__AVX2__)
+    if (stream) return _mm256_stream_ps(reinterpret_cast<float*>(to), Floats(bits));
+#elif defined(__SSE2__)
+    if (stream) return _mm_stream_ps(reinterpret_cast<float*>(to), Floats(bits));
+#endif
+    std::memcpy(to, &bits, sizeof bits);
+  }
+};
+
+// Makes streamed stores visible to other threads.
+GLU_INLINE void end_streaming() {
+#if defined(__SSE2__)
+  _mm_sfence();
+#endif
+}
+
+// Touches only the first `bytes` of a run of registers, and loads zeros for the rest.
+struct Part {
+  int64_t bytes;
+
+  GLU_INLINE Part doubled() const { return {2 * bytes}; }
+
+  GLU_INLINE int64_t bytes_of(int index) const {
+    const int64_t left = bytes - index * kRegisterBytes;
+    return left < 0 ? 0 : lesser(left, kRegisterBytes);
+  }
+
+  GLU_INLINE Bits load(const char* from, int index) const {
+    from += index * kRegisterBytes;
+#if defined(__AVX512F__)
+    return Bits(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, bytes_of(index)), from));
+#else
+    if (bytes_of(index) == kRegisterBytes) return Whole{}.load(from, 0);
+    Bits bits{};
+    if (bytes_of(index)) std::memcpy(&bits, from, bytes_of(index));
+    return bits;
+#endif
+  }
+
+  GLU_INLINE void store(char* to, int index, Bits bits) const {
+    to += index * kRegisterBytes;
+#if defined(__AVX512F__)
+    _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, bytes_of(index)), __m512i(bits));
+#else
+    if (bytes_of(index) == kRegisterBytes) return Whole{}.store(to, 0, bits);
+    if (bytes_of(index)) std::memcpy(to, &bits, bytes_of(index));
+#endif
+  }
+};
+
+// Lane i of the result is lane Index(i) of a and b laid end to end.
+template <class E, int (*Index)(int), int... I>
+GLU_INLINE Bits shuffled(Two in, std::integer_sequence<int, I...>) {
+  using R = Register<E>;
+#ifdef __clang__
+  return Bits(__builtin_shufflevector(R(in.first), R(in.second), Index(I)...));
+#else
+  return Bits(__builtin_shuffle(R(in.first), R(in.second), R{Index(I)...}));
+#endif
+}
+
+template <class T>
+struct Pairs {
+  using E = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  using Each = std::make_integer_sequence<int, kLanes<E>>;
+  static constexpr int even(int i) { return 2 * i; }
+  static constexpr int odd(int i) { return 2 * i + 1; }
+  static constexpr int low(int i) { return i / 2 + i % 2 * kLanes<E>; }
+  static constexpr int high(int i) { return low(i) + kLanes<E> / 2; }
+
+  static GLU_INLINE Two unzip(Two in) {
+    return {shuffled<E, even>(in, Each{}), shuffled<E, odd>(in, Each{})};
+  }
+  static GLU_INLINE Two zip(Two in) {
+    return {shuffled<E, low>(in, Each{}), shuffled<E, high>(in, Each{})};
+  }
+};
+
+// One register of a 16-bit type becomes two of floats. For bfloat16 those hold the even and the odd
+// elements, which takes no shuffle.
+GLU_INLINE Two widen(BFloat16, Bits bits) { return {bits << 16, bits & 0xffff0000}; }
+
+// Rounds to nearest even. A NaN must not have all the bits of its payload set, as none does that
+// comes from bfloat16 operands or from arithmetic on them.
+GLU_INLINE Bits narrow(BFloat16, Two in) {
+#if defined(__AVX512BF16__)
+  const Bits halves = Bits(_mm512_cvtne2ps_pbh(Floats(in.second), Floats(in.first)));
+  const Bits order =
+      Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  return Bits(_mm512_permutexvar_epi16(__m512i(order), __m512i(halves)));
+#else
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto join = [](Bits low, Bits high) {
+    return Shorts(_mm256_blend_epi16(__m256i(low), __m256i(high), 0xaa));
+  };
+#else
+  const auto join = [](Bits low, Bits high) {
+    return Shorts((low & 0xffff) | (high & 0xffff0000));
+  };
+#endif
+  const Shorts kept = join(in.first >> 16, in.second), lost = join(in.first, in.second << 16);
+  const auto past_half = Register<int16_t>((lost | (kept & 1)) ^ 0x8000) > 0;
+  return Bits(kept - Shorts(past_half));
+#endif
+}
+
+GLU_INLINE Two widen(Float16, Bits bits) {
+#if defined(__AVX512F__)
+  return {Bits(_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(bits)))),
+          Bits(_mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(bits), 1)))};
+#elif defined(__AVX2__)
+  return {Bits(_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(bits)))),
+          Bits(_mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(bits), 1)))};
+#elif defined(__aarch64__)
+  const float16x8_t halves = vreinterpretq_f16_u32(bits);
+  return {Bits(vcvt_f32_f16(vget_low_f16(halves))), Bits(vcvt_high_f32_f16(halves))};
+#else
+  const auto convert = [](Bits half) {
+    const Bits size = (half & 0x7fff) << 13, normal = size + (112u << 23);
+    const Bits subnormal = Bits(Floats(normal + (1u << 23)) - 0x1p-14f);
+    const Bits finite = Register<int>(size) < 1 << 23 ? subnormal : normal;
+    return (Register<int>(size) >= 31 << 23 ? size | 0x7f800000 : finite) | (half & 0x8000) << 16;
+  };
+  const Two spread = Pairs<Float16>::zip({bits, Bits{}});
+  return {convert(spread.first), convert(spread.second)};
+#endif
+}
+
+GLU_INLINE Bits narrow(Float16, Two in) {
+  [[maybe_unused]] const Floats low = Floats(in.first), high = Floats(in.second);
+#if defined(__AVX512F__)
+  return Bits(_mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(low, 0)),
+                                 _mm512_cvtps_ph(high, 0), 1));
+#elif defined(__AVX2__)
+  return Bits(_mm256_set_m128i(_mm256_cvtps_ph(high, 0), _mm256_cvtps_ph(low, 0)));
+#elif defined(__aarch64__)
+  return vreinterpretq_u32_f16(vcvt_high_f16_f32(vcvt_f16_f32(low), high));
+#else
+  const auto convert = [](Bits single) {
+    const Bits size = single & 0x7fffffff;
+    const Floats value = Floats(size);
+    const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    const Bits subnormal = Bits(value + 0.5f) - Bits(splat(0.5f));  // the addition rounds
+    const Bits beyond = value == value ? splat(0x7c00u) : splat(0x7e00u);
+    return (value < 0x1p-14f  ? subnormal
+            : value < 0x1p16f ? normal
+                              : beyond) |
+           (single >> 16 & 0x8000);
+  };
+  return Pairs<Float16>::unzip({convert(in.first), convert(in.second)}).first;
+#endif
+}
+
+// Converts between N registers of floats and what they are stored as. The order of the lanes is
+// `widen`'s, the same for every operand of one type.
+template <class T, int N>
+struct Stored {
+  static constexpr int kCount = N * sizeof(T) / sizeof(float);
+  using V = Lanes<float, N>;
+  Bits r[kCount];
+
+  template <class Access>
+  static GLU_INLINE Stored load(Access access, const char* from) {
+    Stored stored;
+    unrolled<kCount>([&](int i) GLU_LAMBDA { stored.r[i] = access.load(from, i); });
+    return stored;
+  }
+
+  template <class Access>
+  GLU_INLINE void store(Access access, char* to) const {
+    unrolled<kCount>([&](int i) GLU_LAMBDA { access.store(to, i, r[i]); });
+  }
+
+  template <class Access>
+  static GLU_INLINE void load_pairs(Access access, const char* from, Stored& even, Stored& odd) {
+    const Access twice = access.doubled();
+    unrolled<kCount>([&](int i) GLU_LAMBDA {
+      const Two apart = Pairs<T>::unzip({twice.load(from, 2 * i), twice.load(from, 2 * i + 1)});
+      even.r[i] = apart.first;
+      odd.r[i] = apart.second;
+    });
+  }
+
+  template <class Access>
+  static GLU_INLINE void store_pairs(Access access, char* to, Stored even, Stored odd) {
+    unrolled<kCount>([&](int i) GLU_LAMBDA {
+      const Two together = Pairs<T>::zip({even.r[i], odd.r[i]});
+      access.doubled().store(to, 2 * i, together.first);
+      access.doubled().store(to, 2 * i + 1, together.second);
+    });
+  }
+
+  GLU_INLINE V floats() const {
+    V v;
+    unrolled<kCount>([&](int i) GLU_LAMBDA {
+      if constexpr (sizeof(T) == 4) {
+        v.r[i] = Floats(r[i]);
+      } else {
+        const Two wide = widen(T{}, r[i]);
+        v.r[2 * i] = Floats(wide.first);
+        v.r[2 * i + 1] = Floats(wide.second);
+      }
+    });
+    return v;
+  }
+
+  static GLU_INLINE Stored rounded(V v) {
+    Stored stored;
+    unrolled<kCount>([&](int i) GLU_LAMBDA {
+      if constexpr (sizeof(T) == 4) {
+        stored.r[i] = Bits(v.r[i]);
+      } else {
+        stored.r[i] = narrow(T{}, {Bits(v.r[2 * i]), Bits(v.r[2 * i + 1])});
+      }
+    });
+    return stored;
+  }
+};
+
+// Converts `count` elements in order, and pads `to` with zeros to a multiple of two registers.
+template <class T>
+GLU_INLINE void to_floats(const char* from, float* to, int64_t count) {
+  using Step = Stored<T, 2>;
+  for (int64_t i = 0; i < count; i += Step::V::size) {
+    const char* at = from + i * sizeof(T);
+    const Part rest{(count - i) * int64_t{sizeof(T)}};
+    const auto v =
+        (count - i >= Step::V::size ? Step::load(Whole{}, at) : Step::load(rest, at)).floats();
+    Two wide{Bits(v.r[0]), Bits(v.r[1])};
+    if constexpr (std::is_same_v<T, BFloat16>) wide = Pairs<float>::zip(wide);
+    Whole{}.store(reinterpret_cast<char*>(to + i), 0, wide.first);
+    Whole{}.store(reinterpret_cast<char*>(to + i), 1, wide.second);
+  }
+}
+
+// The reverse, from floats that are padded in that way.
+template <class T>
+GLU_INLINE void from_floats(const float* from, char* to, int64_t count) {
+  using Step = Stored<T, 2>;
+  for (int64_t i = 0; i < count; i += Step::V::size) {
+    const char* at = reinterpret_cast<const char*>(from + i);
+    Two wide{Whole{}.load(at, 0), Whole{}.load(at, 1)};
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const auto plain_nan = [](Bits x) { return Floats(x) == Floats(x) ? x : splat(0x7fc00000u); };
+      wide = Pairs<float>::unzip({plain_nan(wide.first), plain_nan(wide.second)});
+    }
+    typename Step::V v;
+    v.r[0] = Floats(wide.first);
+    v.r[1] = Floats(wide.second);
+    const Step stored = Step::rounded(v);
+    if (count - i >= Step::V::size) {
+      stored.store(Whole{}, to + i * sizeof(T));
+    } else {
+      stored.store(Part{(count - i) * int64_t{sizeof(T)}}, to + i * sizeof(T));
+    }
+  }
+}
+
+}  // namespace glu::cpu::GLU_ISA

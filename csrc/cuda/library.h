@@ -1,0 +1,56 @@
+// What the CUDA library offers to the bindings. It links to neither Python nor PyTorch.
+#pragma once
+
+#include "../problem.h"
+
+namespace glu::cuda {
+
+// A thread of the general kernel covers one block.
+constexpr Block kBlock{4, 16};
+// How far apart the gate's and up's weights may lie: the copy engine's strides have 40 bits.
+constexpr int64_t kMaxWeightDistance = int64_t{1} << 40;
+// The most tokens that `project` takes.
+constexpr int64_t kFewTokens = 16;
+
+struct Queue {
+  int device;
+  void* stream;
+};
+
+// A GEMM with the gate as its epilogue. Matrices are 16-bit, with dense rows aligned to 16 bytes.
+//   forward:  hidden = gated(x w_gate^T, x w_up^T), and `gate` and `up` where they are present
+//   backward: from x w_down, where x is the incoming gradient: d_gate, d_up and `hidden` if present
+struct GatedGemm {
+  using Matrix = Projection::Matrix;
+  Gating gating;
+  DType dtype;
+  int64_t tokens, inputs, outputs;
+  Matrix x, w_gate, w_up, w_down;
+  char *gate, *up, *hidden, *d_gate, *d_up;  // contiguous
+};
+
+// Which of the kernels run on a card.
+struct Routes {
+  bool gate, few_tokens, hopper_gemm;
+};
+
+// Each function returns null, or the text of the error.
+struct Library {
+  const char* archs;
+  const char* routes;
+  const char* (*probe)(int device, Routes*);
+  const char* (*gate)(const Problem&, Queue);
+  const char* (*project)(const Projection&, Queue);
+  // Null in a build without CUTLASS.
+  const char* (*gemm_forward)(const GatedGemm&, Queue);
+  const char* (*gemm_backward)(const GatedGemm&, Queue);
+};
+
+// The parts of the library.
+const char* probe(int device, Routes*);
+const char* gate(const Problem&, Queue);
+const char* project(const Projection&, Queue);
+const char* gemm_forward(const GatedGemm&, Queue);
+const char* gemm_backward(const GatedGemm&, Queue);
+
+}  // namespace glu::cuda
