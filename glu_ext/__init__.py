@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import nn, reference
 from ._backend import use_backend
 from ._extension import build_info
+from .diagnostics import monitor
 from .functional import (
     bilinear,
     gated,
@@ -33,6 +34,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "glu",
+    "monitor",
     "nn",
     "patch",
     "reference",

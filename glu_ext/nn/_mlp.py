@@ -136,6 +136,9 @@ class GatedMLP(nn.Module):
 
     def _call_projections(self, x: Tensor) -> Tensor:
         parts = children(self)
+        # Only a plain projection's width is known: a sharded one may take a part of the input.
+        if (plain := plain_weights(parts["up_proj"])) and x.shape[-1:] != plain[0].shape[1:]:
+            raise ValueError(f"x must have shape (..., {plain[0].shape[1]}), got {tuple(x.shape)}")
         gate, up = parts["gate_proj"](x), parts["up_proj"](x)
         hidden = self._gate(gate, up)
         if _watch.watchers:

@@ -1,0 +1,121 @@
+"""`monitor`, and the watcher that feeds it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._dtensor import is_dtensor
+from .._operands import Operands, branches
+from .._torch_private import (
+    PLAIN_TYPES,
+    in_backward,
+    needs_standard_operators,
+    without_dispatch_modes,
+)
+from ..functional import gated
+from ..nn import Gate, GatedMLP, _watch
+from ..patch._apply import watched
+from ..patch._classes import MARK
+from ..reference.gating import Gating, as_gating
+from ._layer import LayerStats
+from ._report import Diagnostics
+
+# Tokens projected at a time: enough for a full-speed GEMM, and a bound on the extra memory.
+_TOKENS = 1024
+
+
+@contextmanager
+def monitor(model: nn.Module) -> Iterator[Diagnostics]:
+    """Gather statistics of the gated layers in ``model`` while it runs inside the block.
+
+    It sees this package's modules, patched layers and those that `patch` would take. Their
+    outputs and gradients keep every bit. The `Diagnostics` stays readable after the block.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    with watched(model):
+        layers = {
+            name: module
+            for name, module in model.named_modules()
+            if isinstance(module, (Gate, GatedMLP)) or hasattr(type(module), MARK)
+        }
+        if not layers:
+            raise ValueError(
+                f"model, a {type(model).__name__}, has no gated layer to monitor; "
+                "print(glu_ext.patch(model)) says why any candidates are not recognised"
+            )
+        report = Diagnostics(layers)
+        watcher = _Watcher({id(layers[name]): stats for name, stats in report.layers.items()})
+        _watch.watchers.append(watcher)
+        try:
+            yield report
+        finally:
+            _watch.watchers.remove(watcher)
+
+
+class _Watcher:
+    def __init__(self, stats: dict[int, LayerStats]) -> None:
+        self._stats = stats
+
+    def _wants(self, layer: nn.Module, tensor: Tensor) -> bool:
+        has_values = (type(tensor) in PLAIN_TYPES or is_dtensor(tensor)) and not tensor.is_meta
+        # A forward that runs during backward is a checkpoint's repeat of one already counted.
+        skip = in_backward() or needs_standard_operators() or tensor.is_nested
+        return id(layer) in self._stats and has_values and not skip
+
+    def see_gate(self, layer: nn.Module, gate: Tensor, up: Tensor | None, **options: Any) -> None:
+        if self._wants(layer, gate):
+            with _unobserved():
+                _add(self._stats[id(layer)], gate, up, **options)
+
+    def see_mlp(
+        self, layer: nn.Module, x: Tensor, w_gate: Tensor, w_up: Tensor, **options: Any
+    ) -> None:
+        """A fused layer hands out neither branch, so they are computed again."""
+        if not self._wants(layer, x):
+            return
+        with _unobserved():
+            # Detached, or autocast would cache casts that the model's gradients can't go through.
+            projections = [
+                (weight.detach(), None if bias is None else bias.detach())
+                for weight, bias in ((w_gate, options["b_gate"]), (w_up, options["b_up"]))
+            ]
+            for rows in x.detach().reshape(-1, x.shape[-1]).split(_TOKENS):
+                gate, up = (nn.functional.linear(rows, *pair) for pair in projections)
+                _add(self._stats[id(layer)], gate, up, gating=options["gating"])
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    """Selective checkpointing replays operators by their order, so it must not see ours."""
+    with without_dispatch_modes(), torch.no_grad():
+        yield
+
+
+def _add(
+    stats: LayerStats,
+    gate: Tensor,
+    up: Tensor | None,
+    *,
+    gating: Gating | str | None,
+    layout: str | None = None,
+    dim: int = -1,
+    output: Tensor | None = None,
+) -> None:
+    gating = None if gating is None else as_gating(gating)
+    gate, up = branches(Operands(gate, up, None, None, None, None), layout, dim)
+    if output is None:
+        assert gating is not None
+        output = gated(gate, up, gating=gating)
+    gate, up, output = (torch.atleast_1d(_local(tensor)) for tensor in (gate, up, output))
+    gate, up = gate[(None,) * (output.ndim - gate.ndim)], up.expand_as(output)
+    stats.add(gate.movedim(dim, -1), up.movedim(dim, -1), output.movedim(dim, -1), gating)
+
+
+def _local(tensor: Any) -> Tensor:
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
