@@ -22,7 +22,10 @@ from torch.utils import cpp_extension
 
 # No contraction: a formula then gives the same bits in every loop that it is inlined into.
 CXX = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fvisibility=hidden"]
-CXX += ["-Wno-maybe-uninitialized"]  # GCC 12 says this of its own AVX-512 headers
+CXX += [
+    "-Wno-uninitialized",
+    "-Wno-maybe-uninitialized",
+]  # GCC 12 says this of its own AVX-512 headers
 NVCC = [
     "-std=c++17",
     "-O3",
@@ -123,6 +126,19 @@ def cpu_extension() -> tuple[Extension, list[Batch]]:
     ]
 
 
+def with_headers(path: Path) -> str:
+    text = path.read_text(encoding="utf-8")
+    included = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    return text + "".join(with_headers(path.parent / name) for name in included)
+
+
+def cuda_batch(name: str, folder: str, flags: list[str]) -> Batch:
+    source = f"{folder}/{name}.cu"
+    # Beside a CPU-only PyTorch, ninja is not told of headers. This makes a change in one rebuild.
+    digest = hashlib.sha256(with_headers(Path(source)).encode()).hexdigest()
+    return Batch(name, [source], [*NVCC, *flags, f"-DGLU_HEADERS=0x{digest[:15]}"])
+
+
 def cuda_extension(nvcc: Path) -> tuple[Extension, list[Batch]]:
     """A library with the CUDA runtime inside, so that it needs no particular PyTorch or driver."""
     home = nvcc.parents[1]
@@ -130,21 +146,14 @@ def cuda_extension(nvcc: Path) -> tuple[Extension, list[Batch]]:
     archs, ptx = cuda_archs(nvcc)
     targets = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in archs]
     targets += [f"-gencode=arch=compute_{a},code=compute_{a}" for a in ptx]
-    # Beside a CPU-only PyTorch, ninja is not told of headers. This makes a change rebuild.
-    headers = sorted(
-        p for d in (".", "math", "cuda") for p in Path("csrc", d).glob("*h") if p.suffix
-    )
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
-    flags = [*NVCC, f"-DGLU_HEADERS=0x{digest[:15]}"]
-
-    batches = [Batch("cuda", ["csrc/cuda/gate.cu", "csrc/cuda/project.cu"], flags + targets)]
+    batches = [cuda_batch(name, "csrc/cuda", targets) for name in ("gate", "project")]
     macros = [("GLU_CUDA_ARCHS", '"' + " ".join(f"sm_{a}" for a in archs) + '"')]
     if "90" in archs and (cutlass := find_cutlass()):
         hopper = ["-gencode=arch=compute_90a,code=sm_90a", "-DNDEBUG", f"-I{cutlass}"]
-        sources = sorted(map(str, Path("csrc/cuda/hopper").glob("*.cu")))
-        if sources:
-            batches.append(Batch("hopper", sources, flags + hopper))
-            macros.append(("GLU_HOPPER_GEMM", "1"))
+        batches += [
+            cuda_batch(name, "csrc/cuda/hopper", hopper) for name in ("forward", "backward")
+        ]
+        macros.append(("GLU_HOPPER_GEMM", "1"))
     extension = Extension(
         "glu_ext._cuda",
         ["csrc/cuda/library.cpp"],

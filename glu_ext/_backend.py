@@ -1,5 +1,6 @@
 """Chooses what computes a call."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,6 +10,9 @@ from ._extension import has_kernels, kernels
 from ._torch_private import OPERATOR_TYPES, needs_standard_operators
 
 _BACKENDS = ("native", "torch", "reference")
+
+_lock = threading.Lock()
+_open_blocks: dict[object, str] = {}
 
 chosen: str | None = None
 prefers_native = kernels is not None
@@ -21,22 +25,33 @@ def use_backend(name: str) -> Iterator[None]:
     By default, native kernels run where there are some. With ``"native"`` it is an error if the
     device has none.
     """
-    global chosen, prefers_native
     if name not in _BACKENDS:
         raise ValueError(f"unknown back end {name!r}; use one of {', '.join(_BACKENDS)}")
-    before = chosen, prefers_native
-    chosen, prefers_native = name, name == "native" and kernels is not None
+    block = object()
+    _update(block, name)
     try:
         yield
     finally:
-        chosen, prefers_native = before
+        _update(block, None)
+
+
+def _update(block: object, name: str | None) -> None:
+    """Opens or closes a block. The newest open one counts: threads close theirs in any order."""
+    global chosen, prefers_native
+    with _lock:
+        if name is None:
+            del _open_blocks[block]
+        else:
+            _open_blocks[block] = name
+        chosen = next(reversed(_open_blocks.values()), None)
+        prefers_native = kernels is not None and chosen in (None, "native")
 
 
 def backend_for(tensors: Sequence[Tensor]) -> str:
     """The back end for a call on ``tensors``, which are on one device."""
     if chosen == "torch" or needs_standard_operators():
         return "torch"
-    if any(type(tensor) not in OPERATOR_TYPES or tensor.is_nested for tensor in tensors):
+    if any(type(tensor) not in OPERATOR_TYPES for tensor in tensors):
         return "torch"
     if chosen == "reference":
         return "reference"

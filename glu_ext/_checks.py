@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._operands import Operands, branches, repeats_elements, result_dtype
+from ._operands import Operands, branches, result_dtype
 from .reference.gating import LAYOUTS, Gating
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -23,6 +24,8 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if value.dtype not in _DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
+    if value.is_nested and value.layout != torch.jagged:
+        raise TypeError(f"{name} is a strided nested tensor; make it with layout=torch.jagged")
     if value.layout not in (torch.strided, torch.jagged):
         raise TypeError(f"{name} must be a dense tensor, got {value.layout}; call .to_dense()")
 
@@ -125,6 +128,38 @@ def _check_row_scale(row_scale: Tensor, shape: list[int], dim: int) -> None:
         )
 
 
+def check_layer(layer: dict[str, Any], same_dtype: bool = True) -> None:
+    """The MLP's tensors, by name, must fit together."""
+    x, w_gate, w_down = layer["x"], layer["w_gate"], layer["w_down"]
+    given = {name: t for name, t in layer.items() if t is not None or name[0] != "b"}
+    for name, tensor in given.items():
+        check_tensor(name, tensor)
+        check_device(name, tensor, "x", x)
+        if same_dtype and tensor.dtype != x.dtype:
+            raise TypeError(
+                f"{name} is {tensor.dtype} but x is {x.dtype}; cast one, or use torch.autocast"
+            )
+    fits = x.ndim > 0 and w_gate.ndim == 2 and w_down.ndim == 2
+    if fits:
+        d_model, d_ff, d_out = x.shape[-1], w_gate.shape[0], w_down.shape[0]
+        wanted = [
+            x.shape,
+            (d_ff, d_model),
+            (d_ff, d_model),
+            (d_out, d_ff),
+            (d_ff,),
+            (d_ff,),
+            (d_out,),
+        ]
+        fits = all(t is None or t.shape == s for t, s in zip(layer.values(), wanted, strict=True))
+    if not fits:
+        shapes = ", ".join([f"{name} {tuple(tensor.shape)}" for name, tensor in given.items()])
+        raise ValueError(
+            f"these shapes do not fit together: {shapes}. For x (..., d_model), w_gate and w_up "
+            "must be (d_ff, d_model), w_down (d_out, d_ff), and a bias one value per row of its weight"
+        )
+
+
 def check_out(out: Tensor, operands: Operands, layout: str | None, dim: int) -> None:
     """``out`` must be what the call would have allocated, strides aside."""
     check_tensor("out", out)
@@ -140,12 +175,17 @@ def check_out(out: Tensor, operands: Operands, layout: str | None, dim: int) -> 
     dtype = result_dtype(*branches(operands, layout, dim))
     if out.dtype != dtype:
         raise TypeError(f"out must be {dtype}, like the result; got {out.dtype}")
-    if out.numel() and repeats_elements(out):
-        raise ValueError(f"out overlaps itself (strides {out.stride()}); pass a dense tensor")
 
 
 def check_overlap(out: Tensor, operands: Operands, layout: str | None, dim: int) -> None:
     """``out`` may be ``gate`` or ``up`` exactly, and must share memory with no input otherwise."""
+    reach = 0
+    for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(
+                f"out may overlap itself (strides {out.stride()}); pass a dense tensor"
+            )
+        reach += (size - 1) * stride
     target = _addresses(out)
     inputs = (*branches(operands, layout, dim), *operands[2:])
     for name, tensor in zip(Operands._fields, inputs, strict=True):

@@ -25,8 +25,8 @@ def branches(operands: Operands, layout: str | None, dim: int) -> tuple[Tensor, 
     dim %= gate.ndim
     width = gate.shape[dim] // 2
     if layout == "interleaved":
-        pairs = gate.unflatten(dim, (width, 2))
-        return pairs.select(dim + 1, 0), pairs.select(dim + 1, 1)
+        before = (slice(None),) * dim
+        return gate[(*before, slice(0, None, 2))], gate[(*before, slice(1, None, 2))]
     first, last = gate.narrow(dim, 0, width), gate.narrow(dim, width, width)
     return (first, last) if layout == "gate_first" else (last, first)
 
@@ -49,11 +49,10 @@ def empty_result(operands: Operands, layout: str | None, dim: int) -> Tensor:
     dtype = result_dtype(*pair)
     gate, up = torch.broadcast_tensors(*pair)
     for branch in (gate, up):
-        if not repeats_elements(branch):
+        if not _is_expanded(branch):
             return torch.empty_like(branch, dtype=dtype)
     return gate.new_empty(gate.shape, dtype=dtype)
 
 
-def repeats_elements(tensor: Tensor) -> bool:
-    """Whether ``tensor`` is expanded along some dimension."""
+def _is_expanded(tensor: Tensor) -> bool:
     return any(s == 0 and n > 1 for s, n in zip(tensor.stride(), tensor.shape, strict=True))

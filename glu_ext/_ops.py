@@ -76,10 +76,11 @@ def run_forward(
     operands: Operands, gating: Gating, layout: str | None, dim: int, out: Tensor
 ) -> Tensor:
     """Fill ``out``, given arguments that passed the checks."""
-    return _accepted(kernels.gated(*operands, gating, layout, dim, out, True))
+    return accepted(kernels.gated(*operands, gating, layout, dim, out, True))
 
 
-def _accepted(result: Any) -> Any:
+def accepted(result: Any) -> Any:
+    """A kernel's result, where there is no other way if it declines."""
     if result is None:
         raise ValueError(
             "the kernels cannot take these tensors: one has the wrong shape or device, "
@@ -112,7 +113,7 @@ def _gated_fake(*arguments: Any) -> Tensor:
 def _backward_kernel(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
     operands, gating, layout, dim = _checked(arguments)
     found = kernels.gated_backward(grad, tuple(needs), tuple(operands), gating, layout, dim, None)
-    return [gradient for gradient in _accepted(found) if gradient is not None]
+    return [gradient for gradient in accepted(found) if gradient is not None]
 
 
 def _backward_fake(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:

@@ -19,13 +19,17 @@ def _arrays(tensors: tuple[Tensor | None, ...]) -> dict[str, Any]:
     }
 
 
+def _tensor(array: Any) -> Tensor:
+    return torch.tensor(array, device="cpu")
+
+
 class _Reference(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: dict[str, Any], *tensors: Any) -> Tensor:
         ctx.options = options
         ctx.save_for_backward(*tensors)
         result = empty_result(Operands(*tensors), options["layout"], options["dim"])
-        return result.copy_(torch.tensor(reference.gated(**_arrays(tensors), **options)))
+        return result.copy_(_tensor(reference.gated(**_arrays(tensors), **options)))
 
     @staticmethod
     @once_differentiable
@@ -33,7 +37,7 @@ class _Reference(torch.autograd.Function):
         tensors = ctx.saved_tensors
         incoming = grad.cpu().double().numpy(force=True)
         found = iter(reference.gated_backward(incoming, **_arrays(tensors), **ctx.options))
-        return None, *(None if t is None else torch.tensor(next(found)).to(t) for t in tensors)
+        return None, *(None if t is None else _tensor(next(found)).to(t) for t in tensors)
 
 
 def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:

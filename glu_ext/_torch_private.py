@@ -1,5 +1,6 @@
 """Every private PyTorch name that the package uses. tests/test_torch_private.py checks each."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,13 @@ def is_plain_eager() -> bool:
         or forward_ad._current_level >= 0
         or _in_jit_trace()
         or (_has_function_mode() and not _only_sets_default_device())
+    )
+
+
+def are_addressable(tensors: list[Tensor]) -> bool:
+    """Whether a kernel can be called directly on the tensors' memory."""
+    return is_plain_eager() and all(
+        type(t) in PLAIN_TYPES and not (t.is_meta or t.is_neg()) for t in tensors
     )
 
 
@@ -95,3 +103,30 @@ def in_backward() -> bool:
 def without_dispatch_modes() -> Any:
     """A context in which tensors are real, even inside a ``FakeTensorMode``."""
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+
+
+@functools.cache
+def _stock_gemm_dtypes() -> set[torch.dtype]:
+    fast = {
+        torch.float64: True,
+        # MKL, the stock choice on x86, reaches under half of oneDNN's rate on AMD.
+        torch.float32: not torch.backends.mkl.is_available(),
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }
+    return {dtype for dtype in fast if fast[dtype]}
+
+
+def cpu_has_fast_gemm(dtype: torch.dtype) -> bool:
+    """Whether ``torch.mm`` is as good as oneDNN in float32 would be, or there is no oneDNN."""
+    return not _has_onednn() or dtype in _stock_gemm_dtypes()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``F.linear`` by oneDNN, in float32, with a dense weight and no empty dimension."""
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")

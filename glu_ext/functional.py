@@ -12,7 +12,7 @@ from ._checks import check_out, check_overlap, checked_operands
 from ._dtensor import is_dtensor, on_shards
 from ._extension import kernels
 from ._operands import Operands, empty_result
-from ._torch_private import PLAIN_TYPES, any_requires_grad, is_plain_eager
+from ._torch_private import any_requires_grad, are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
@@ -83,13 +83,6 @@ def _with_beta(gating: Gating, beta: float) -> Gating:
     return dataclasses.replace(gating, beta=beta)
 
 
-def _are_plain(tensors: list[Tensor]) -> bool:
-    """Whether the tensors' memory can be addressed as it is."""
-    return is_plain_eager() and all(
-        type(t) in PLAIN_TYPES and not (t.is_meta or t.is_neg()) for t in tensors
-    )
-
-
 def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
     tensors = [tensor for tensor in operands if tensor is not None]
     if any(is_dtensor(tensor) for tensor in tensors):
@@ -99,7 +92,7 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
         return _torch_form.gated(operands, gating, layout, dim)
     if backend == "reference":
         return _reference_backend.gated(operands, gating, layout, dim)
-    if not _are_plain(tensors):
+    if not are_addressable(tensors):
         return torch.ops.glu_ext.gated(*operands, *_ops.encode(gating), layout, dim)
     result = _ops.run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
     if is_grad_enabled() and any_requires_grad(*tensors):
@@ -112,7 +105,7 @@ def _compute_into(
 ) -> Tensor:
     check_out(out, operands, layout, dim)
     tensors = [tensor for tensor in (*operands, out) if tensor is not None]
-    if _are_plain(tensors) and out.numel():
+    if are_addressable(tensors) and out.numel():
         check_overlap(out, operands, layout, dim)
         if _backend.backend_for(tensors) == "native":
             increment_version(_ops.run_forward(operands, gating, layout, dim, out))

@@ -1,10 +1,29 @@
 """`gated_mlp`: the whole feed-forward layer."""
 
-from torch import Tensor
-from torch.nn.functional import linear
+from typing import Any
 
-from .functional import gated
-from .reference.gating import Gating
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
+
+from . import _backend, _mlp_ops, _mlp_passes
+from ._checks import check_layer
+from ._extension import kernels
+from ._mlp_passes import Layer
+from ._ops import encode
+from ._torch_private import (
+    any_requires_grad,
+    are_addressable,
+    is_any_autocast_enabled,
+    is_plain_eager,
+    needs_standard_operators,
+)
+from .reference.gating import Gating, as_gating
+
+# Autocast keeps its casts of the weights from call to call. With fewer tokens than this, casting
+# them again would cost more than fusing gains.
+_WORTH_CASTING = 1024
 
 
 def gated_mlp(
@@ -19,6 +38,77 @@ def gated_mlp(
     b_down: Tensor | None = None,
     recompute: bool = False,
 ) -> Tensor:
-    """``down(activation(gate(x)) * up(x))``, with weights as `nn.Linear` stores them."""
-    hidden = gated(linear(x, w_gate, b_gate), linear(x, w_up, b_up), gating=gating)
-    return linear(hidden, w_down, b_down)
+    """``down(activation(gate(x)) * up(x))``, with weights as `torch.nn.Linear` stores them.
+
+    Args:
+        x: ``(..., d_model)``.
+        w_gate: ``(d_ff, d_model)``. It and ``w_up`` may be the halves of one tensor.
+        w_up: ``(d_ff, d_model)``.
+        w_down: ``(d_out, d_ff)``.
+        gating: A `Gating`, or an activation's name.
+        b_gate: ``(d_ff,)``.
+        b_up: ``(d_ff,)``.
+        b_down: ``(d_out,)``.
+        recompute: Keep only ``x`` for the backward pass, which then repeats two of the products.
+    """
+    # Decoding is one native call, which declines whatever is wrong or has many tokens.
+    if (
+        _backend.prefers_native
+        and is_plain_eager()
+        and not is_any_autocast_enabled()
+        and not (
+            is_grad_enabled() and any_requires_grad(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
+        )
+    ):
+        result = kernels.mlp(x, w_gate, w_up, w_down, b_gate, b_up, b_down, gating)
+        if result is not None:
+            return result
+
+    gating = as_gating(gating)
+    layer = Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
+    cast_to = _autocast_dtype(x)
+    check_layer(layer._asdict(), same_dtype=cast_to is None)
+    tensors = [tensor for tensor in layer if tensor is not None]
+    trains = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+    if not _fuses(layer, tensors, cast_to, trains):
+        if trains and recompute and not needs_standard_operators():
+            return checkpoint(
+                _unfused, gating, *layer, use_reentrant=False, preserve_rng_state=False
+            )
+        return _mlp_ops.unfused(layer, gating)
+    if cast_to is not None:
+        cast: list[Any] = [None if tensor is None else tensor.to(cast_to) for tensor in layer]
+        layer = Layer(*cast)
+    keep = trains and not recompute
+    if is_dynamo_compiling():
+        return torch.ops.glu_ext.gated_mlp(*layer, *encode(gating), keep)[0]
+    if trains:
+        return _mlp_ops.train(*layer, gating, keep)[0]
+    return _mlp_passes.infer(layer, gating)
+
+
+def _unfused(gating: Gating, *layer: Any) -> Tensor:
+    return _mlp_ops.unfused(Layer(*layer), gating)
+
+
+def _autocast_dtype(x: Any) -> torch.dtype | None:
+    if not isinstance(x, Tensor) or x.dtype == torch.float64 or x.is_meta:
+        return None
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _fuses(layer: Layer, tensors: list[Tensor], cast_to: torch.dtype | None, trains: bool) -> bool:
+    """Whether the fused passes apply. Dispatch modes, such as FLOP counters, see the products."""
+    if _backend.backend_for(tensors) != "native":
+        return False
+    if trains and not any(t is not None and t.requires_grad for t in (*layer[:3], *layer[4:6])):
+        return False  # only the down projection learns, and the hidden tensor is all that it needs
+    if cast_to is not None and any(tensor.dtype == torch.float64 for tensor in tensors):
+        return False  # autocast leaves those, and F.linear says so
+    if is_dynamo_compiling():
+        return True
+    if cast_to not in (None, layer.w_gate.dtype) and not trains and layer.w_gate.requires_grad:
+        return layer.x.shape[:-1].numel() >= _WORTH_CASTING and are_addressable(tensors)
+    return are_addressable(tensors)

@@ -10,6 +10,9 @@ constexpr int64_t kTile = 512;
 // Rows per partial sum: enough that the partial sums cost a few percent of the traffic.
 constexpr int64_t kSumRows = 64;
 
+// Rows of weights per step of a projection: threads then share no cache line of the result.
+constexpr int64_t kPanelRows = 32;
+
 // The staged kernel's unit of work.
 GLU_INLINE Block block_for(int64_t columns) {
   return {kTile, columns * kSumRows < kTile ? kTile / columns : kSumRows};

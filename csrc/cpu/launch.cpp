@@ -6,6 +6,9 @@
 #include <atomic>
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -64,6 +67,12 @@ std::vector<Isa> detect() {
 
 const std::vector<Isa> available = detect();
 std::atomic<const Isa*> chosen = &available.back();
+#ifdef __x86_64__
+const bool has_amx = [] {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);  // AMX-BF16
+}();
+#endif
 
 template <class F>
 void parallel_for(int64_t count, int64_t grain, F body) {
@@ -113,11 +122,21 @@ void run(const Problem& p) {
 
 void run(const Projection& p) {
   const Kernels& kernels = *chosen.load()->kernels;
-  constexpr int64_t kRows = 32;  // of weights; threads then share no cache line of the result
-  const int64_t grain = ceil_div(4 * kGrain, kRows * p.inputs * p.tokens);
-  parallel_for(ceil_div(p.outputs, kRows), grain, [&](int64_t begin, int64_t end) {
-    kernels.project(p, begin * kRows, lesser(end * kRows, p.outputs));
+  const int64_t grain = ceil_div(4 * kGrain, kPanelRows * p.inputs * p.tokens);
+  parallel_for(ceil_div(p.outputs, kPanelRows), grain, [&](int64_t begin, int64_t end) {
+    kernels.project(p, begin * kPanelRows, lesser(end * kPanelRows, p.outputs));
   });
+}
+
+int64_t few_tokens(DType dtype) {
+  if (dtype == DType::Float64) return 0;
+  // Past these counts a library's GEMM has earned back its repacking of the weights. It does so
+  // early where it has wider registers than the portable kernel, or a matrix unit.
+  bool library_has_more = chosen == &available.front();
+#ifdef __x86_64__
+  library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
+#endif
+  return library_has_more ? 16 : atoi(getenv("FEW") ?: "128");
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

@@ -16,6 +16,9 @@ void set_isa(const std::string& name);
 void run(const Problem& problem);
 void run(const Projection& projection);
 
+// The most tokens for which a Projection beats a library's GEMM.
+int64_t few_tokens(DType dtype);
+
 // Asks for huge pages under a new buffer, where page faults would cost more than the kernel.
 void advise_huge_pages(char* data, int64_t bytes);
 

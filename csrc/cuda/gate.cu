@@ -5,11 +5,12 @@
 namespace glu::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 template <class Work>
-__global__ void __launch_bounds__(kThreads) each_thread(const __grid_constant__ Work work) {
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+__global__ void __launch_bounds__(kThreads, Work::kResident / kThreads)
+ each_thread(const __grid_constant__ Work work) {
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (thread < work.threads) work(thread);
 }
 
@@ -19,6 +20,7 @@ const char* gate(const Problem& problem, Queue queue) {
   return on_device(queue.device, [&] {
     cudaError_t status = cudaSuccess;
     with_work(problem, [&](const auto& work) {
+      const int kThreads = atoi(getenv("TH") ?: "128");
       const int64_t blocks = ceil_div(work.threads, kThreads);
       if (blocks > INT32_MAX) {
         status = cudaErrorInvalidConfiguration;

@@ -10,6 +10,8 @@ namespace glu::cuda {
 template <class S, bool Backward>
 struct General {
   static constexpr int N = kBlock.columns;
+  // Threads on a multiprocessor, which sets the registers of each: the most that spill nothing.
+  static constexpr int kResident = (Backward ? 512 : 768) / (sizeof(S) / 4);
 
   Problem p;
   int64_t height, strips, bands, threads;  // a thread covers `height` rows of one strip

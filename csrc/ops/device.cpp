@@ -8,6 +8,7 @@
 namespace glu::ops {
 
 const cuda::Library* cuda_library = nullptr;
+void (*cuda_simulation)(const Problem&) = nullptr;
 int64_t launches = 0;
 
 namespace {
@@ -47,10 +48,11 @@ bool has_kernels(int device) { return device == kCpu || routes_on(device).gate; 
 const cuda::Routes& routes_on(int device) { return cards.at(device); }
 
 Block block_for(int device, int64_t columns) {
-  return device == kCpu ? cpu::block_for(columns) : cuda::kBlock;
+  return device == kCpu && !cuda_simulation ? cpu::block_for(columns) : cuda::kBlock;
 }
 
 void launch(int device, const Problem& p) {
+  if (cuda_simulation && device == kCpu) return cuda_simulation(p);
   if (device == kCpu) return on_cpu(p, p.size[0] * p.size[1] * p.planes());
   on_card(cuda_library->gate, p, device);
 }

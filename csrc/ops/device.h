@@ -8,6 +8,8 @@ namespace glu::ops {
 
 // Null until Python has loaded it.
 extern const cuda::Library* cuda_library;
+// Set by tests alone: the CUDA gate compiled for the host, which then serves CPU tensors.
+extern void (*cuda_simulation)(const Problem&);
 // Kernel launches so far, by which tests know that no fallback ran.
 extern int64_t launches;
 

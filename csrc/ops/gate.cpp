@@ -185,6 +185,10 @@ py::object gated_backward(py::handle grad, const py::tuple& needs, const py::tup
   if (!call.read(inputs, gating, layout, dim) || !incoming.read(grad) || !rebuilt.read(out))
     return py::none();
   if (!incoming.present || !call.has_shape_of_result(incoming)) return py::none();
+  const DType dtype = incoming.dtype;
+  if (dtype != call.views[kGate].dtype && dtype != call.views[kUp].dtype && size_of(dtype) != 4) {
+    return py::none();
+  }
   if (rebuilt.present && !call.has_shape_of_result(rebuilt)) return py::none();
 
   py::tuple gradients(kInputs);

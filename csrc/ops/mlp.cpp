@@ -1,0 +1,181 @@
+#include "mlp.h"
+
+#include "../cpu/launch.h"
+#include "device.h"
+#include "gating.h"
+
+namespace glu::ops {
+namespace {
+
+// A tensor as rows that are dense and evenly spaced. Its leading dimensions count as one.
+struct Matrix {
+  View view;
+  int64_t rows = 1, columns = 0, stride = 0;
+
+  bool read(py::handle tensor) {
+    if (!view.read(tensor) || !view.data || view.ndim == 0 || !has_kernels(view.device)) return false;
+    columns = view.size[view.ndim - 1];
+    stride = columns * size_of(view.dtype);
+    if (columns > 1 && view.stride[view.ndim - 1] != size_of(view.dtype)) return false;
+    for (int d = view.ndim - 2; d >= 0; rows *= view.size[d--]) {
+      if (view.size[d] == 1) continue;
+      if (rows == 1) stride = view.stride[d];
+      if (view.stride[d] != rows * stride) return false;
+    }
+    // The CUDA kernels count in 32 bits, and load 16 bytes at a time.
+    const bool aligned = (reinterpret_cast<uintptr_t>(view.data) | stride | columns * 2) % 16 == 0;
+    return rows && columns && std::max(rows, columns) < 1 << 30 && (view.device == kCpu || aligned);
+  }
+
+  bool goes_with(const View& other) const {
+    return view.dtype == other.dtype && view.device == other.device;
+  }
+
+  bool read_weight(py::handle tensor, const Matrix& x, int64_t inputs) {
+    return read(tensor) && view.ndim == 2 && goes_with(x.view) && columns == inputs;
+  }
+
+  operator Projection::Matrix() const { return {view.data, stride}; }
+};
+
+bool read_bias(py::handle tensor, const Matrix& weight, const char*& data) {
+  View bias;
+  if (!bias.read(tensor)) return false;
+  data = bias.data;
+  return !bias.present || (weight.goes_with(bias) && bias.ndim == 1 &&
+                           bias.size[0] == weight.rows && bias.is_contiguous());
+}
+
+bool is_few(const Matrix& x) {
+  const View& v = x.view;
+  if (v.device == kCpu) return x.rows <= cpu::few_tokens(v.dtype);
+  return x.rows <= cuda::kFewTokens && size_of(v.dtype) == 2 && routes_on(v.device).few_tokens;
+}
+
+Projection projection(const Matrix& x, const Matrix& weight) {
+  Projection p{};
+  p.dtype = x.view.dtype;
+  p.tokens = x.rows;
+  p.inputs = weight.columns;
+  p.outputs = weight.rows;
+  p.x = x;
+  p.weight = weight;
+  return p;
+}
+
+// Allocates the result of `p`, with the leading dimensions of x.
+py::object give_result(Projection& p, py::handle tensor, const Matrix& x) {
+  View shape = x.view, out;
+  shape.size[shape.ndim - 1] = p.outputs;
+  py::object result = new_empty(tensor, shape.size, shape.ndim, out);
+  p.out = {out.data, p.outputs * size_of(p.dtype)};
+  return result;
+}
+
+// Fills in what the two directions share. False where cuBLAS and the fused gate are to serve.
+bool prepare_gemm(cuda::GatedGemm& g, const Matrix& x, int64_t outputs, py::handle gating) {
+  const View& v = x.view;
+  if (v.device == kCpu || !routes_on(v.device).hopper_gemm || size_of(v.dtype) != 2) return false;
+  g.gating = read_gating(gating);
+  g.dtype = v.dtype;
+  g.tokens = x.rows;
+  g.inputs = x.columns;
+  g.outputs = outputs;
+  g.x = x;
+  return g.gating.level == math::Level::Plain && outputs % 8 == 0 && x.stride >= 2 * x.columns;
+}
+
+py::object gemm_output(py::handle like, const cuda::GatedGemm& g, bool wanted, char*& data) {
+  if (!wanted) return py::none();
+  const int64_t size[] = {g.tokens, g.outputs};
+  View view;
+  py::object tensor = new_empty(like, size, 2, view);
+  data = view.data;
+  return tensor;
+}
+
+}  // namespace
+
+py::object mlp(py::handle given_x, py::handle w_gate, py::handle w_up, py::handle w_down,
+               py::handle b_gate, py::handle b_up, py::handle b_down, py::handle gating) {
+  Matrix x, gate, up, down;
+  if (!x.read(given_x) || !is_few(x) || !gate.read_weight(w_gate, x, x.columns) ||
+      !up.read_weight(w_up, x, x.columns) || up.rows != gate.rows ||
+      !down.read_weight(w_down, x, gate.rows)) {
+    return py::none();
+  }
+  Projection first = projection(x, gate), second = projection(x, down);
+  first.w_up = up;
+  first.gating = read_gating(gating);
+  if (first.gating.level == math::Level::Full || !read_bias(b_gate, gate, first.bias) ||
+      !read_bias(b_up, up, first.b_up) || !read_bias(b_down, down, second.bias)) {
+    return py::none();
+  }
+  const py::object hidden = give_result(first, given_x, x);
+  launch(x.view.device, first);
+  second.x = first.out;
+  py::object result = give_result(second, given_x, x);
+  launch(x.view.device, second);
+  return result;
+}
+
+py::object linear(py::handle given_x, py::handle given_weight, py::handle bias) {
+  Matrix x, weight;
+  if (!x.read(given_x) || !is_few(x) || !weight.read_weight(given_weight, x, x.columns)) return py::none();
+  Projection p = projection(x, weight);
+  if (!read_bias(bias, weight, p.bias)) return py::none();
+  py::object result = give_result(p, given_x, x);
+  launch(x.view.device, p);
+  return result;
+}
+
+py::object gated_gemm(py::handle given_x, py::handle w_gate, py::handle w_up, py::handle gating,
+                      bool keep) {
+  Matrix x, gate, up;
+  cuda::GatedGemm g{};
+  if (!x.read(given_x) || !gate.read_weight(w_gate, x, x.columns) ||
+      !up.read_weight(w_up, x, x.columns) || up.rows != gate.rows || up.stride != gate.stride ||
+      gate.stride < 2 * gate.columns || !prepare_gemm(g, x, gate.rows, gating)) {
+    return py::none();
+  }
+  const int64_t distance = std::abs(up.view.data - gate.view.data);
+  if (distance == 0 || distance >= cuda::kMaxWeightDistance) return py::none();
+  g.w_gate = gate;
+  g.w_up = up;
+  py::object results = py::make_tuple(gemm_output(given_x, g, true, g.hidden),
+                                      gemm_output(given_x, g, keep, g.gate),
+                                      gemm_output(given_x, g, keep, g.up));
+  launch(x.view.device, g);
+  return results;
+}
+
+py::object gated_gemm_backward(py::handle grad, py::handle w_down, py::handle given_gate,
+                               py::handle given_up, py::handle gating, bool rebuild) {
+  Matrix x, down, gate, up;
+  cuda::GatedGemm g{};
+  if (!x.read(grad) || !gate.read(given_gate) || !up.read(given_up) ||
+      !down.read_weight(w_down, x, gate.columns) || down.rows != x.columns ||
+      down.stride < 2 * down.columns || !prepare_gemm(g, x, gate.columns, gating)) {
+    return py::none();
+  }
+  for (const Matrix* saved : {&gate, &up}) {
+    const bool fits = saved->rows == g.tokens && saved->columns == g.outputs;
+    if (!fits || !saved->goes_with(x.view) || !saved->view.is_contiguous()) return py::none();
+  }
+  g.w_down = down;
+  g.gate = gate.view.data;
+  g.up = up.view.data;
+  py::object results = py::make_tuple(gemm_output(grad, g, true, g.d_gate),
+                                      gemm_output(grad, g, true, g.d_up),
+                                      gemm_output(grad, g, rebuild, g.hidden));
+  launch(x.view.device, g);
+  return results;
+}
+
+py::object new_matrix(py::handle like, int64_t rows, int64_t columns) {
+  const int64_t size[] = {rows, columns};
+  View view;
+  return new_empty(like, size, 2, view);
+}
+
+}  // namespace glu::ops

@@ -1,0 +1,150 @@
+"""The MLP's passes as PyTorch operators, and their place in autograd.
+
+``gate`` and ``up`` are outputs that callers never see. Saved as outputs they stay in the graph, so
+higher derivatives work even where ``x`` is not kept.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from . import _mlp_passes
+from ._checks import check_layer
+from ._mlp_passes import Layer, as_rows
+from ._ops import GATING_SCHEMA, decode, encode, library, spread, wants_torch_form
+from ._torch_form import differentiable_gradients
+from ._torch_private import PLAIN_TYPES, bare_apply, is_plain_eager
+from .functional import gated
+from .reference.gating import Gating
+
+_WEIGHTS = "Tensor w_gate, Tensor w_up, Tensor w_down, Tensor? b_gate, Tensor? b_up, Tensor? b_down"
+library.define(
+    f"gated_mlp(Tensor x, {_WEIGHTS}, {GATING_SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+library.define(
+    "gated_mlp_backward(Tensor grad, bool[] needs, Tensor? gate, Tensor? up, Tensor? x, "
+    f"{_WEIGHTS}, {GATING_SCHEMA}) -> Tensor[]",
+    tags=torch.Tag.pt2_compliant_tag,
+)
+
+
+def unfused(layer: Layer, gating: Gating) -> Tensor:
+    """The layer as three ``F.linear`` calls around `gated`, which any tensor or transform takes."""
+    gate, up = linear(layer.x, layer.w_gate, layer.b_gate), linear(layer.x, layer.w_up, layer.b_up)
+    return linear(gated(gate, up, gating=gating), layer.w_down, layer.b_down)
+
+
+def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    layer, gating, keep = Layer(*arguments[:7]), decode(*arguments[7:10]), arguments[10]
+    check_layer(layer._asdict())
+    if keep:
+        return _mlp_passes.forward(layer, gating)
+    return _mlp_passes.infer(layer, gating), layer.x.new_empty(0), layer.x.new_empty(0)
+
+
+def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x, (d_out, d_ff) = arguments[0], arguments[3].shape
+    kept = (as_rows(x).shape[0], d_ff) if arguments[10] else (0,)
+    return x.new_empty((*x.shape[:-1], d_out)), x.new_empty(kept), x.new_empty(kept)
+
+
+def _backward_kernel(
+    grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any
+) -> list[Tensor]:
+    found = _mlp_passes.backward(grad, needs, Layer(*rest[:7]), gate, up, decode(*rest[7:]))
+    return [gradient for gradient in found if gradient is not None]
+
+
+def _backward_fake(grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any) -> list[Tensor]:
+    shapes = [(*grad.shape[:-1], rest[1].shape[1]), *(t is not None and t.shape for t in rest[1:7])]
+    return [grad.new_empty(shape) for shape, need in zip(shapes, needs, strict=True) if need]
+
+
+def _save(ctx: Any, layer: Sequence[Any], gating: Gating, gate: Any, up: Any) -> None:
+    """Keeps ``gate`` and ``up`` if given, and ``x`` only for them or for a weight's gradient."""
+    needs = ctx.needs_input_grad
+    x = layer[0] if gate is None or needs[1] or needs[2] else None
+    ctx.gating, ctx.leading = gating, layer[0].shape[:-1]
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(gate, up, x, *layer[1:])
+
+
+def _gradients(ctx: Any, grad: Any, *of_kept: Any) -> Sequence[Tensor | None]:
+    gate, up, *tensors = ctx.saved_tensors
+    layer, needs, gating = Layer(*tensors), ctx.needs_input_grad[:7], ctx.gating
+    if gate is not None and any(extra is not None for extra in of_kept):
+        return _differentiable(ctx, grad, of_kept, layer, gate, up)
+    if grad is None:
+        return [None] * len(layer)
+    if wants_torch_form(grad):
+        if gate is not None:
+            return _differentiable(ctx, grad, of_kept, layer, gate, up)
+        return differentiable_gradients(lambda *t: unfused(Layer(*t), gating), layer, needs, grad)
+    if is_plain_eager() and type(grad) in PLAIN_TYPES:
+        return _mlp_passes.backward(grad, needs, layer, gate, up, gating)
+    found = torch.ops.glu_ext.gated_mlp_backward(grad, needs, gate, up, *layer, *encode(gating))
+    return spread(found, needs)
+
+
+def _differentiable(
+    ctx: Any, grad: Any, of_kept: Sequence[Any], layer: Layer, gate: Tensor, up: Tensor
+) -> Layer:
+    """The gradients in PyTorch's operators. ``of_kept`` reach the saved ``gate`` and ``up``."""
+    needs, gating = ctx.needs_input_grad[:7], ctx.gating
+    rows = gate.new_zeros(len(gate), len(layer.w_down)) if grad is None else as_rows(grad)
+    d_gate: Any
+    d_up: Any
+    d_gate, d_up, d_w_down, d_b_down = differentiable_gradients(
+        lambda g, u, weight, bias: linear(gated(g, u, gating=gating), weight, bias),
+        (gate, up, layer.w_down, layer.b_down),
+        (True, True, needs[3], needs[6]),
+        rows,
+    )
+    d_gate, d_up = (d if e is None else d + e for d, e in zip((d_gate, d_up), of_kept, strict=True))
+    found = _mlp_passes.projection_gradients(
+        d_gate, d_up, needs, layer, ctx.leading, lambda a, b, c=0: a @ b + c
+    )
+    return found._replace(w_down=d_w_down, b_down=d_b_down)
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    kept = output[1:] if inputs[10] else (None, None)
+    _save(ctx, inputs[:7], decode(*inputs[7:10]), *kept)
+
+
+def _operator_backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    return *_gradients(ctx, *grads), None, None, None, None
+
+
+library.impl("gated_mlp", _forward_kernel, "CompositeExplicitAutograd")
+library.impl("gated_mlp_backward", _backward_kernel, "CompositeExplicitAutograd")
+torch.library.register_fake("glu_ext::gated_mlp", _forward_fake, lib=library)
+torch.library.register_fake("glu_ext::gated_mlp_backward", _backward_fake, lib=library)
+torch.library.register_autograd(
+    "glu_ext::gated_mlp", _operator_backward, setup_context=_setup_context, lib=library
+)
+
+
+class GatedMLPFunction(torch.autograd.Function):
+    """The operator without its cost. The arguments are a Layer's, the Gating and ``keep``."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Any, Any, Any]:
+        layer, gating, keep = Layer(*arguments[:7]), arguments[7], arguments[8]
+        if keep:
+            result, gate, up = _mlp_passes.forward(layer, gating)
+        else:
+            result, gate, up = _mlp_passes.infer(layer, gating), None, None
+        _save(ctx, layer, gating, gate, up)
+        return result, gate, up
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, *grads), None, None
+
+
+train = bare_apply(GatedMLPFunction)

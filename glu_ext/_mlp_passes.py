@@ -1,0 +1,134 @@
+"""The MLP's forward and backward passes on native kernels and library GEMMs, outside autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ._extension import kernels
+from ._ops import accepted
+from ._products import even_share, linear, product
+from .reference.gating import Gating
+
+# Tokens per tile of inference. A CPU's GEMM is at its full rate from here on.
+_CPU_TILE = 512
+# A GPU needs many waves of blocks per launch: this many tokens, or hidden elements if more.
+_CUDA_TILE, _CUDA_TILE_ELEMENTS = 8192, 1 << 27
+_GATE_AND_UP = (True, True, False, False, False, False)
+
+
+class Layer(NamedTuple):
+    """In the order that the operators and the gradients share."""
+
+    x: Tensor
+    w_gate: Tensor
+    w_up: Tensor
+    w_down: Tensor
+    b_gate: Tensor | None = None
+    b_up: Tensor | None = None
+    b_down: Tensor | None = None
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    )
+
+
+def _like(rows: Tensor, leading: Tensor) -> Tensor:
+    """``rows`` with the leading dimensions back, and not as a view, which could not be changed."""
+    return rows if leading.ndim == 2 else rows.view(*leading.shape[:-1], rows.shape[1]).detach()
+
+
+def _gemm_pays(x: Tensor, w_down: Tensor) -> bool:
+    """Whether to try the Hopper GEMM with the gate in its epilogue."""
+    return x.is_cuda and x.shape[0] * w_down.shape[1] >= 1 << 22
+
+
+def _hidden(x: Tensor, layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Any, Any]:
+    """The hidden tensor, and ``gate`` and ``up`` if they are to be kept."""
+    if _gemm_pays(x, layer.w_down) and layer.b_gate is None and layer.b_up is None:
+        found = kernels.gated_gemm(x, layer.w_gate, layer.w_up, gating, keep)
+        if found is not None:
+            return found
+    gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
+    out = None if keep else gate
+    hidden = accepted(kernels.gated(gate, up, None, None, None, None, gating, None, 1, out, False))
+    return (hidden, gate, up) if keep else (hidden, None, None)
+
+
+def infer(layer: Layer, gating: Gating) -> Tensor:
+    """The result alone, in tiles of tokens so that the hidden tensor never exists whole."""
+    result = kernels.mlp(*layer, gating)
+    if result is not None:
+        return result
+    x = as_rows(layer.x)
+    tokens, (d_out, d_ff) = x.shape[0], layer.w_down.shape
+    most = _CPU_TILE if x.is_cpu else max(_CUDA_TILE, _CUDA_TILE_ELEMENTS // max(d_ff, 1))
+
+    def through(rows: Tensor) -> Tensor:
+        return linear(_hidden(rows, layer, gating, False)[0], layer.w_down, layer.b_down)
+
+    if tokens <= most:
+        return _like(through(x), layer.x)
+    result, tile = kernels.new_matrix(x, tokens, d_out), even_share(tokens, most)
+    for top in range(0, tokens, tile):
+        result[top : top + tile] = through(x[top : top + tile])
+    return _like(result, layer.x)
+
+
+def forward(layer: Layer, gating: Gating) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and ``gate`` and ``up`` as matrices."""
+    hidden, gate, up = _hidden(as_rows(layer.x), layer, gating, True)
+    return _like(linear(hidden, layer.w_down, layer.b_down), layer.x), gate, up
+
+
+def backward(
+    grad: Tensor, needs: Sequence[bool], layer: Layer, gate: Any, up: Any, gating: Gating
+) -> list[Tensor | None]:
+    """The gradients of the layer's tensors. Without ``gate`` and ``up``, it computes them again."""
+    need = Layer(*needs)  # type: ignore[arg-type]
+    rows = as_rows(grad).contiguous()
+    if gate is None:
+        x = as_rows(layer.x)
+        gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
+
+    found = None
+    if _gemm_pays(rows, layer.w_down):
+        found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need.w_down)
+    if found is None:
+        # The hidden tensor takes the place of its own gradient.
+        d_hidden = product(rows, layer.w_down)
+        hidden = d_hidden if need.w_down else None
+        saved = (gate, up, None, None, None, None)
+        found = kernels.gated_backward(d_hidden, _GATE_AND_UP, saved, gating, None, 1, hidden)
+        found = (*accepted(found)[:2], hidden)
+        del d_hidden
+    d_gate, d_up, hidden = found
+    d_w_down = product(rows.t(), hidden) if need.w_down else None
+    del found, hidden, gate, up
+    gradients = projection_gradients(d_gate, d_up, needs, layer, grad.shape[:-1], product)
+    return list(gradients._replace(w_down=d_w_down, b_down=rows.sum(0) if need.b_down else None))
+
+
+def projection_gradients(
+    d_gate: Tensor,
+    d_up: Tensor,
+    needs: Sequence[bool],
+    layer: Layer,
+    leading: Sequence[int],
+    multiply: Callable[..., Tensor],
+) -> Any:
+    """A Layer of the gradients that follow from those of ``gate`` and ``up``."""
+    need = Layer(*needs)  # type: ignore[arg-type]
+    found: dict[str, Any] = dict.fromkeys(Layer._fields)
+    if need.x:
+        d_x = multiply(d_up, layer.w_up, multiply(d_gate, layer.w_gate))
+        found["x"] = d_x.view(*leading, d_x.shape[1])
+    x = as_rows(layer.x) if need.w_gate or need.w_up else None
+    for weight, bias, d_branch in (("w_gate", "b_gate", d_gate), ("w_up", "b_up", d_up)):
+        if getattr(need, weight):
+            found[weight] = multiply(d_branch.t(), x)
+        if getattr(need, bias):
+            found[bias] = d_branch.sum(0)
+    return Layer(**found)
