@@ -7,6 +7,7 @@ import pytest
 import torch
 from gate_checks import assert_accurate, extras, randn, tensors_of, unchanged
 from gatings import GPT_OSS
+from mlp_checks import BIASES, eager_mlp, grad_for, layer
 from test_gate_properties import random_call
 
 import glu_ext
@@ -14,6 +15,7 @@ from glu_ext._ops import decode, encode
 from glu_ext.reference.gating import LAYOUTS, as_gating
 
 OPERANDS = ("gate", "up", "gate_bias", "up_bias", "beta", "row_scale")
+LAYER = ("x", "w_gate", "w_up", "w_down", *BIASES)
 REFUSALS = (ValueError, TypeError, RuntimeError)
 
 
@@ -198,3 +200,59 @@ def test_a_tensor_whose_storage_was_freed(device, name):
     call = {"gate": x, "up": x, **extras(x.shape, device=device), "out": x.clone()}
     with pytest.raises(REFUSALS):
         glu_ext.gated(**call | {name: without_memory(call[name])})
+
+
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("tokens", [(2, 3), 100], ids=str)
+def test_opcheck_of_the_mlp(device, tokens, keep):
+    tensors = layer(tokens, biases=BIASES, device=device)
+    arguments = (*tensors.values(), *encode(GPT_OSS))
+    kept = torch.ops.glu_ext.gated_mlp(*arguments, keep)[1:] if keep else (None, None)
+    backward = (grad_for(tensors), [True] * 7, *kept, *arguments)
+    torch.library.opcheck(torch.ops.glu_ext.gated_mlp_backward, backward)
+    for x in tensors.values():
+        x.requires_grad_()
+    torch.library.opcheck(torch.ops.glu_ext.gated_mlp, (*arguments, keep))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("seed", range(2))
+def test_the_mlp_refuses_or_is_right(device, seed):
+    def function(*values):
+        return glu_ext.gated_mlp(**dict(zip(LAYER, values, strict=True)))
+
+    def forward(*values):
+        return torch.ops.glu_ext.gated_mlp(*values, *encode(as_gating("silu")), True)
+
+    def backward(*values):
+        return torch.ops.glu_ext.gated_mlp_backward(*values, *encode(as_gating("silu")))
+
+    rng, refused = random.Random(seed), 0
+    for _ in range(200):
+        sizes = [rng.choice([1, 8, 33, 96]) for _ in range(4)]
+        dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
+        tensors = layer(*sizes, biases=BIASES, device=device, dtype=dtype)
+        _, gate, up = forward(*tensors.values())
+        intact = {"grad": grad_for(tensors), "needs": [True] * 7, "gate": gate, "up": up}
+        arguments = spoiled(rng, intact | tensors)
+        attempt(backward, arguments)
+        tensors = {name: arguments[name] for name in LAYER}
+        out, raw_out = attempt(function, tensors), attempt(forward, tensors)
+        assert (out is None) == (raw_out is None)
+        if out is None:
+            refused += 1
+            continue
+        expected = eager_mlp(**tensors)
+        tolerance = 0.03 * expected.norm().item() + 0.01
+        for got in (out, raw_out[0]):
+            torch.testing.assert_close(got, expected, rtol=0, atol=tolerance)
+    assert 40 < refused < 180
+
+
+@pytest.mark.parametrize("name", ["b_gate", "b_up"])
+def test_the_mlps_backward_refuses_a_matrix_for_a_bias(device, name):
+    tensors = layer(40, biases=BIASES, device=device) | {name: randn(40, 136, device=device)}
+    with unchanged(*tensors.values()), pytest.raises(REFUSALS):
+        torch.ops.glu_ext.gated_mlp_backward(
+            grad_for(tensors), [True] * 7, None, None, *tensors.values(), *encode(GPT_OSS)
+        )

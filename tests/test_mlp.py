@@ -1,6 +1,7 @@
 """`gated_mlp` against float64, on every route that sizes and strides may lead to."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from mlp_checks import (
     layer,
     run_mlp,
 )
+from test_gate_properties import scattered
 
 import glu_ext
 from glu_ext.reference import ACTIVATIONS
@@ -175,6 +177,22 @@ def test_weights_that_are_halves_of_one_tensor(device, split, tokens, dtype):
         assert_as_good_as_eager(
             run_mlp(packed(glu_ext.gated_mlp), tensors, grad, wanted), eager, exact
         )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_layers(device, seed):
+    rng = random.Random(seed)
+    for _ in range(10):
+        sizes = [rng.choice([64, 65, 96, 130, 200, 264]) for _ in range(4)]
+        sizes[rng.randrange(4)] = rng.choice([520, 1100, 2100])
+        sizes[0] = rng.choice([sizes[0], sizes[0], (3, 11), 12])
+        biases = [name for name in BIASES if rng.random() < 0.5]
+        tensors = layer(*sizes, biases=biases, device=device, dtype=rng.choice(NARROW))
+        tensors = {name: scattered(x, rng) for name, x in tensors.items()}
+        wanted = rng.sample(list(tensors), rng.randint(1, len(tensors)))
+        print(wanted, {name: (x.dtype, x.shape, x.stride()) for name, x in tensors.items()})
+        grad = scattered(grad_for(tensors), rng)
+        check_mlp(tensors, grad=grad, wanted=wanted, recompute=rng.random() < 0.5)
 
 
 @each_dtype(NARROW)

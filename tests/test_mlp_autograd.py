@@ -55,13 +55,21 @@ def test_any_set_of_frozen_tensors(device, recompute):
 
 def test_frozen_weights_cost_no_products(device):
     def products(wanted):
-        with FlopCounterMode(display=False) as counter:
+        # The profiler, since a dispatch mode would change the route.
+        with torch.autograd.profiler.profile() as profile:
             run_mlp(glu_ext.gated_mlp, tensors, grad_for(tensors), wanted)
-        return counter.get_total_flops() / (2 * 100 * 72 * 136)
+        return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.function_events)
 
-    # float64, whose products go through the operators that PyTorch knows how to count.
-    tensors = layer(100, device=device, dtype=torch.float64)
+    # In float64, every product is one of those two operators.
+    tensors = layer(300, device=device, dtype=torch.float64)
     assert [products(x) for x in (None, ["x"], ["w_down"], ["w_up"])] == [9, 6, 4, 5]
+
+
+def test_a_flop_counter_sees_every_product(device):
+    tensors = layer(3, device=device)
+    with FlopCounterMode(display=False) as counter:
+        glu_ext.gated_mlp(**tensors)
+    assert counter.get_total_flops() == 3 * (2 * 3 * 72 * 136)
 
 
 def kept_bytes(function, tensors, **options):
