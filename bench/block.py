@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import copy
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 
 import glu_ext
 from glu_ext._timing import format_seconds, medians
-from glu_ext.nn import GatedMLP, TransformerBlock, _watch
+from glu_ext.nn import GatedMLP, TransformerBlock
 
 from .tools import kept_for_backward
 
@@ -26,6 +25,7 @@ SIZES = {
     "cpu": [(96, 4, 16, 64), (256, 4, 8, 128), (768, 12, 4, 256)],
     "cuda": [(768, 12, 16, 1024), (2048, 16, 8, 2048)],
 }
+HEADER = "d_model  batch x length precision      step  speed-up   less kept  monitor adds  to plain"
 
 
 class PlainMLP(nn.Module):
@@ -62,19 +62,6 @@ def kept_per_token(block: nn.Module, x: Tensor, precision: AbstractContextManage
     return (more - less) / x.shape[1]
 
 
-def monitored(block: nn.Module, call: Callable[[], None]) -> Callable[[], None]:
-    """``call`` as it runs inside a monitor, which is entered once for many steps."""
-    with glu_ext.monitor(block):
-        watchers = list(_watch.watchers)
-
-    def run() -> None:
-        _watch.watchers[:] = watchers
-        call()
-        _watch.watchers.clear()
-
-    return run
-
-
 def measure(size: tuple[int, ...], device: str, autocast: bool, seconds: float) -> str:
     d_model, heads, batch, length = size
     ours = TransformerBlock(d_model, heads, causal=True, rope_theta=1e4, device=device)
@@ -82,17 +69,17 @@ def measure(size: tuple[int, ...], device: str, autocast: bool, seconds: float) 
     x = torch.randn(batch, length, d_model, device=device, requires_grad=True)
     torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-3)
     precision = torch.autocast(device, torch.bfloat16, enabled=autocast)
-    calls = {
-        "ours": partial(step, ours, x, precision),
-        "plain": partial(step, plain, x, precision),
-        "monitor ours": monitored(ours, partial(step, ours, x, precision)),
-    }
-    times = medians(calls, device=device, seconds=seconds, min_rounds=9)
+    blocks = {"ours": ours, "plain": plain}
+    blocks |= {f"watched {name}": copy.deepcopy(block) for name, block in blocks.items()}
+    calls = {name: partial(step, block, x, precision) for name, block in blocks.items()}
+    with glu_ext.monitor(blocks["watched ours"]), glu_ext.monitor(blocks["watched plain"]):
+        times = medians(calls, device=device, seconds=seconds, min_rounds=9)
+    added = [times[f"watched {name}"] / times[name] - 1 for name in ("ours", "plain")]
     kept = kept_per_token(ours, x, precision) / kept_per_token(plain, x, precision)
     return (
-        f"{d_model:7} {batch:6} x{length:5} {'autocast' if autocast else 'float32':>9}"
+        f"{d_model:7} {batch:6} x {length:<6} {'autocast' if autocast else 'float32':>9}"
         f"{format_seconds(times['ours']):>10}{times['plain'] / times['ours']:9.2f}x"
-        f"{1 - kept:12.1%}{times['monitor ours'] / times['ours'] - 1:14.1%}"
+        f"{1 - kept:12.1%}{added[0]:14.1%}{added[1]:10.1%}"
     )
 
 
@@ -101,11 +88,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", choices=list(SIZES), default="cpu")
     parser.add_argument("--seconds", type=float, default=3, help="time per row")
     args = parser.parse_args(argv)
-    print(f"{args.device}, {torch.get_num_threads()} threads, {glu_ext.build_info()}")
-    print("d_model  batch x length precision      step  speed-up  fewer bytes  monitor adds")
-    for size in SIZES[args.device]:
-        for autocast in (False, True):
-            print(measure(size, args.device, autocast, args.seconds), flush=True)
+    rows = [
+        measure(size, args.device, autocast, args.seconds)
+        for size in SIZES[args.device]
+        for autocast in (False, True)
+    ]
+    print(f"{args.device}, {torch.get_num_threads()} threads, {glu_ext.build_info().cpu_isa}")
+    print(HEADER, *rows, sep="\n")
     print("targets: speed-up 1.00x or more, 20% fewer bytes or more, monitor adds 30% or less")
 
 

@@ -216,7 +216,7 @@ def main(argv: list[str] | None = None) -> dict[str, Result]:
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a UTF-8 file; without one, Python's standard library")
     add("--seeds", type=int, default=1, help="runs of each model")
-    add("--steps", type=int, default=800, help="training steps per run")
+    add("--steps", type=int, default=1400, help="training steps per run")
     add("--width", type=int, default=96, help="d_model, a multiple of 24")
     add("--layers", type=int, default=2, help="Transformer blocks")
     add("--context", type=int, default=64, help="bytes per sequence")

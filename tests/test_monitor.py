@@ -202,6 +202,25 @@ def test_transformers_models(kind, layer, patch):
     assert not report.warnings
 
 
+def test_without_kernels(monkeypatch):
+    monkeypatch.setattr(_monitor, "has_kernels", lambda device: False)
+    mlp, x = ours(), torch.randn(5, 8)
+    assert_describes(watch(mlp, x).layers[""].up, mlp.up_proj(x))
+
+
+def test_a_dtensor_is_described_by_its_local_shard():
+    fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=2, store=fake.FakeStore())
+    try:
+        mesh, shards = init_device_mesh("cpu", (2,)), torch.randn(2, 5, 6)
+        report = watch(Gate(), *(DTensor.from_local(x, mesh, [Shard(1)]) for x in shards))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_describes(report.layers[""].output, F.silu(shards[0]) * shards[1])
+
+
 def test_a_packed_gate_with_channels_first():
     x = torch.randn(2, 8, 6, 6)
     x[:, 4] = -1
@@ -342,8 +361,8 @@ def test_plot(tmp_path):
     assert (tmp_path / "gates.png").read_bytes().startswith(b"\x89PNG")
     assert [panel.get_title() for panel in figure.axes] == ["gate", "up", "output"]
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["_first", "$^_$"]
-    drawn = figure.axes[2].patches[1].get_data().values
-    assert (drawn == report.layers["$^_$"].output.histogram()[0]).all()
+    density, edges, _ = figure.axes[2].patches[1].get_data()
+    assert density * np.diff(edges) == pytest.approx(report.layers["$^_$"].output.histogram()[0])
 
 
 def test_plot_without_matplotlib(monkeypatch):

@@ -10,7 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from .._dtensor import is_dtensor
+from .._extension import has_kernels
+from .._mlp_passes import as_rows
 from .._operands import Operands, branches
+from .._products import linear
 from .._torch_private import (
     PLAIN_TYPES,
     in_backward,
@@ -18,6 +21,7 @@ from .._torch_private import (
     without_dispatch_modes,
 )
 from ..functional import gated
+from ..mlp import _autocast_dtype
 from ..nn import Gate, GatedMLP, _watch
 from ..patch._apply import watched
 from ..patch._classes import MARK
@@ -80,13 +84,15 @@ class _Watcher:
         if not self._wants(layer, x):
             return
         with _unobserved():
-            # Detached, or autocast would cache casts that the model's gradients can't go through.
-            projections = [
-                (weight.detach(), None if bias is None else bias.detach())
-                for weight, bias in ((w_gate, options["b_gate"]), (w_up, options["b_up"]))
+            dtype = _autocast_dtype(x) or x.dtype
+            # Detached, so that autocast caches no cast that the model's gradients can't go through.
+            projections: Any = [
+                [None if tensor is None else tensor.detach().to(dtype) for tensor in pair]
+                for pair in ((w_gate, options["b_gate"]), (w_up, options["b_up"]))
             ]
-            for rows in x.detach().reshape(-1, x.shape[-1]).split(_TOKENS):
-                gate, up = (nn.functional.linear(rows, *pair) for pair in projections)
+            project = linear if has_kernels(x.device) else nn.functional.linear
+            for rows in as_rows(x.detach().to(dtype)).split(_TOKENS):
+                gate, up = (project(rows, *pair) for pair in projections)
                 _add(self._stats[id(layer)], gate, up, gating=options["gating"])
 
 

@@ -63,13 +63,16 @@ class Diagnostics:
         for index, layer in enumerate(seen.values()):
             color = colormaps["viridis"](0.9 * index / max(len(seen) - 1, 1))
             for panel, (part, tally) in zip(panels, layer.tallies.items(), strict=True):
-                panel.stairs(*tally.histogram(), color=color)
+                # Shares of such unequal bins would give a bell curve two humps.
+                shares, edges = tally.histogram()
+                panel.stairs(shares / (edges[1:] - edges[:-1]), edges, color=color)
                 panel.set_title(part)
-        ticks = [0, *(sign * 10.0**power for sign in (-1, 1) for power in (-2, 0, 2, 4))]
+        ticks = [-1000, -10, -1, 0, 1, 10, 1000]
         for panel in panels:
             panel.set_xscale("asinh", linear_width=LINEAR_BELOW)
-            panel.set_xticks(sorted(ticks))
-        panels[0].set_ylabel("share of values")
+            panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+            panel.set_xticks([], minor=True)
+        panels[0].set(ylabel="density", yscale="log")
         legend = figure.legend(panels[0].patches, seen, loc="outside lower center", ncols=4)
         for text in legend.get_texts():
             text.set_parse_math(False)

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Bins are even in asinh(x / LINEAR_BELOW): linear near zero, and logarithmic out to 2e5.
-LINEAR_BELOW = 1e-3
-_REACH, _BINS = 20.0, 161
+# Bins are even in asinh(x / LINEAR_BELOW): linear near zero, and logarithmic out to 80,000.
+LINEAR_BELOW = 0.05
+_REACH, _BINS = 15.0, 151
 # A histogram sees this many values of each tile; binning all would cost more than the layer.
 _SAMPLE = 2048
 # Multiples of the golden ratio spread evenly over rows and channels, with no random numbers.
