@@ -62,7 +62,8 @@ def decompile(code: CodeType) -> str | None:
     stack: list[str] = []
     lines: list[str] = []
     keywords: tuple[str, ...] = ()
-    targets, unpacking = [], 0
+    targets: list[str] = []
+    unpacking, swapped = 0, False
 
     def pop(count: int) -> list[str]:
         return [stack.pop() for _ in range(count)][::-1]
@@ -98,11 +99,14 @@ def decompile(code: CodeType) -> str | None:
             keywords = ()
         elif name == "UNPACK_SEQUENCE" and not unpacking:
             unpacking = value
+        elif name in ("ROT_TWO", "SWAP"):
+            swapped = True
         elif name == "STORE_FAST":
-            targets.append(value + "," * bool(unpacking))
-            if len(targets) >= unpacking:
-                lines.append(f"{' '.join(targets)} = {stack.pop()}")
-                targets, unpacking = [], 0
+            targets.append(value + "," * bool(unpacking or len(stack) > 1))
+            if len(targets) >= (unpacking or len(stack)):
+                order = targets if unpacking or swapped else targets[::-1]
+                lines.append(f"{' '.join(order)} = {', '.join(pop(len(stack)))}")
+                targets, unpacking, swapped = [], 0, False
         elif name in ("POP_TOP", "RETURN_VALUE"):
             lines.append("return " * (name == "RETURN_VALUE") + stack.pop())
         else:

@@ -22,13 +22,14 @@ def subclass(base: type, members: Mapping[str, Any]) -> Any:
 
 
 def overriding(base: type, name: str, fused: FunctionType) -> Callable[..., Any]:
-    """A method that runs ``fused`` until someone replaces the method that it was made from."""
+    """A method that runs ``fused``, until the module is unpatched or the original is replaced."""
     original = getattr(base, name)
 
     @functools.wraps(original)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         current = getattr(base, name)
-        return (fused if current is original else current)(self, *args, **kwargs)
+        valid = current is original and hasattr(type(self), MARK)
+        return (fused if valid else current)(self, *args, **kwargs)
 
     return method
 

@@ -39,9 +39,12 @@ def is_path(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and is_path(node.value))
 
 
+@lru_cache(maxsize=1024)
 def own_variables(code: CodeType) -> set[str]:
-    """The variables that no other function can see."""
-    return set(code.co_varnames) - set(code.co_cellvars)
+    """The variables that no other function can set."""
+    if any(contains(node, ast.Nonlocal, ast.NamedExpr) for node in body_of(code) or ()):
+        return set(code.co_varnames) - set(code.co_cellvars)
+    return {*code.co_varnames, *code.co_cellvars}
 
 
 @lru_cache(maxsize=1024)

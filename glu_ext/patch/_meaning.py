@@ -217,7 +217,7 @@ class Reader:
             raise Opaque(f"{name} has unusual arguments")
         self.in_place |= bool(self.scalar(bound.pop("inplace", Known(False))))
         free = ("input", "other") if name in ("mul", "add", "sub") else ("input",)
-        values = {"input": None, **parameters} | {
+        values: dict[str, Any] = {"input": None, **parameters} | {
             key: item if key in free and isinstance(item, Term) else self.scalar(item)
             for key, item in bound.items()
         }

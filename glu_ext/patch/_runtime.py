@@ -18,7 +18,7 @@ from ..nn._projections import plain_weights
 from ..reference.gating import Gating
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_IDLE_FORWARDS = {nn.Dropout: nn.Dropout.forward, nn.Identity: nn.Identity.forward}
+_IDLE_FORWARDS: dict[type, Any] = {nn.Dropout: nn.Dropout.forward, nn.Identity: nn.Identity.forward}
 
 
 def same(value: Any, expected: Any) -> bool:

@@ -127,7 +127,7 @@ def _ancestry(value: Value | None) -> list[Value]:
     while value and detours <= _DETOUR + 1:
         line.append(value)
         detours += not value.step or value.step.kind is not Kind.UNDERSTOOD
-        value = value.step and value.step.source
+        value = value.step.source if value.step else None
     return line
 
 
@@ -135,11 +135,14 @@ def _is_projected(value: Value) -> bool:
     return value.step is not None and value.step.kind is Kind.PROJECTION
 
 
-def _is_piece(value: Value) -> bool:
-    node = value.step and value.step.node
-    return isinstance(node, ast.Assign) and (
-        isinstance(node.value, ast.Subscript) or isinstance(node.targets[0], ast.Tuple)
-    )
+def _is_piece(value: Value, root: Value) -> bool:
+    """Whether ``value`` is a slice or a chunk of ``root``."""
+    match value.step and value.step.node, root.step and root.step.node:
+        case ast.Assign(value=ast.Subscript()), _:
+            return True
+        case ast.Assign([ast.Tuple()]), ast.Assign(value=ast.Call(ast.Attribute(attr=name))):
+            return name in ("chunk", "split", "tensor_split", "unbind")
+    return False
 
 
 def _branches(inputs: Sequence[Value]) -> list[list[Value]] | None:
@@ -150,7 +153,7 @@ def _branches(inputs: Sequence[Value]) -> list[list[Value]] | None:
         return None
     lines = [line[: line.index(root)] for line in lines]
     projected = all(any(map(_is_projected, line)) for line in lines)
-    return lines if projected or all(line and _is_piece(line[-1]) for line in lines) else None
+    return lines if projected or all(line and _is_piece(line[-1], root) for line in lines) else None
 
 
 def _is_only_a_gate(method: Method, members: list[Step]) -> bool:
@@ -190,6 +193,8 @@ def _gate_site(
     lines = _branches(inputs) if len(inputs) == 2 else [list(inputs)]
     if not readings or not (lines or _is_only_a_gate(method, members)):
         return None
+    if any(value.step and value.step.width == 1 for value in inputs):
+        return None  # one weight for each token, such as a shared expert gets
     found = []
     for order, gate, up, layout, dim in readings:
         formula = substitute(output, {gate: GATE, up: UP})
@@ -206,7 +211,7 @@ def _gate_site(
         ):
             raise Refusal("the gate overwrites a tensor that may be used elsewhere")
         return Site(block, region, *found[0][1:])
-    if lines and any(_is_projected(value) for v in inputs for value in _ancestry(v)):
+    if lines and all(any(map(_is_projected, _ancestry(value))) for value in inputs):
         strange = [v.step for v in inputs if v.step and v.step.kind in (Kind.MODULE, Kind.BARRIER)]
         detail = f": {strange[0].mystery}" if strange and strange[0].mystery else ""
         raise Refusal(f"no Gating is known to compute its gate{detail}")
@@ -233,6 +238,8 @@ def _region(method: Method, block: Block, inputs: Sequence[Value], members: list
 
 def _escapes(method: Method, block: Block, region: Region, value: Value) -> bool:
     """Whether anything but the region's members may read ``value``."""
+    if value.name in method.function.__code__.co_cellvars:  # an inner function can see it
+        return True
     if not set(value.users) <= set(region.members):
         return True
     later = [step for step in region.steps if step.writes.get(value.name, value) is not value]
@@ -260,7 +267,7 @@ def _check_order(method: Method, block: Block, region: Region, lines: list[list[
             started = started or not is_constant(step)
             continue
         # A module might overwrite its input, so it must be on its own way to the product.
-        calls_module = step.kind is Kind.MODULE or (step.kind is Kind.PROJECTION and step.child)
+        calls_module = step.kind in (Kind.MODULE, Kind.PROJECTION)
         if (
             step.kind is Kind.BARRIER
             or step.in_place

@@ -57,6 +57,7 @@ class Step:
     in_place: bool = False
     source: Value | None = None  # the tensor that it mainly works on
     child: str | None = None  # if the step is `self.child(source)`
+    width: int | None = None  # of a projection's output, where it says
     mystery: str = ""  # why it is not understood
 
 
@@ -178,7 +179,7 @@ class Method:
         target, value = _assignment(node)
         tensors = [v for v in step.reads.values() if not isinstance(v.meaning, Known)]
         if target and value and all(map(self._is_variable, written)):
-            step.source = tensors[0] if tensors else None
+            step.source = tensors[0] if tensors and not _measures(value) else None
             try:
                 meanings = bindings(target, reader.read(value, scope))
                 step.kind = Kind.UNDERSTOOD
@@ -203,7 +204,7 @@ class Method:
                 case ast.Call(ast.Attribute(ast.Name(owner), name), arguments, keywords):
                     if owner != self.self_name:
                         if owner in step.reads and callee is None:
-                            method, step.source = name, step.reads[owner]
+                            method, step.source = name, step.source and step.reads[owner]
                     elif isinstance(callee, nn.Module) and step.source and not keywords:
                         step.child = name if list(map(type, arguments)) == [ast.Name] else None
         if step.kind is Kind.UNDERSTOOD or isinstance(step.node, ast.AugAssign):
@@ -213,8 +214,8 @@ class Method:
             return
         if isinstance(callee, nn.Module):
             weighted = any(t.ndim > 1 for t in chain(callee.parameters(), callee.buffers()))
-            weighted = weighted or hasattr(callee, "out_features")  # quantized, or not yet built
-            step.kind = Kind.PROJECTION if weighted else Kind.MODULE
+            step.width = getattr(callee, "out_features", None)  # quantized layers have it too
+            step.kind = Kind.PROJECTION if weighted or step.width else Kind.MODULE
         elif (
             method in _PRODUCTS
             or any(callee is function for function in _PRODUCT_FUNCTIONS)
@@ -245,6 +246,11 @@ def _assignment(node: ast.stmt) -> tuple[ast.expr | None, ast.expr | None]:
         case ast.AugAssign(ast.Name(name) as target, sign, value):
             return target, ast.BinOp(ast.Name(name, ast.Load()), sign, value)
     return None, None
+
+
+def _measures(value: ast.expr) -> bool:
+    """Whether ``value`` is a tensor's shape, so that products of its parts are no gates."""
+    return getattr(getattr(value, "func", value), "attr", None) in ("shape", "size")
 
 
 def _is_read_first(statements: list[ast.stmt], name: str) -> bool | None:
