@@ -22,6 +22,7 @@ from torch.utils import cpp_extension
 
 # No contraction: a formula then gives the same bits in every loop that it is inlined into.
 CXX = ["-std=c++17", "-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fvisibility=hidden"]
+CXX += ["-fno-strict-aliasing"]  # registers are viewed as floats and as bits
 CXX += [
     "-Wno-uninitialized",
     "-Wno-maybe-uninitialized",
@@ -40,7 +41,7 @@ X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf
 ISAS = {"portable": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
 PER_ISA = [f"csrc/cpu/{name}.cpp" for name in ("direct", "staged", "project", "table")]
 # A cubin also runs on the later cards of its major version.
-DEFAULT_ARCHS = ["80", "86", "89", "90", "100", "120"]
+DEFAULT_ARCHS = ["80", "90", "100", "120"]
 # Extra flags for the C++ compiler and the linker, which `make sanitize` sets.
 EXTRA = os.environ.get("GLU_EXT_CXXFLAGS", "").split()
 

@@ -40,7 +40,7 @@ def check_device(name: str, tensor: Tensor, first_name: str, first: Tensor) -> N
 
 def checked_operands(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Operands:
     """``operands`` on one device: as in PyTorch, a 0-d CPU tensor goes with any."""
-    given = {
+    given: dict[str, Any] = {
         name: tensor
         for name, tensor in zip(Operands._fields, operands, strict=True)
         if tensor is not None or name == "gate"

@@ -4,6 +4,7 @@
 higher derivatives work even where ``x`` is not kept.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from . import _mlp_passes
-from ._checks import check_layer
+from ._checks import check_layer, check_tensor
 from ._mlp_passes import Layer, as_rows
 from ._ops import GATING_SCHEMA, decode, encode, library, spread, wants_torch_form
 from ._torch_form import differentiable_gradients
@@ -55,8 +56,31 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward_kernel(
     grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any
 ) -> list[Tensor]:
-    found = _mlp_passes.backward(grad, needs, Layer(*rest[:7]), gate, up, decode(*rest[7:]))
+    layer = Layer(*rest[:7])
+    _check_backward(grad, needs, layer, gate, up)
+    found = _mlp_passes.backward(grad, needs, layer, gate, up, decode(*rest[7:]))
     return [gradient for gradient in found if gradient is not None]
+
+
+def _check_backward(grad: Tensor, needs: list[bool], layer: Layer, gate: Any, up: Any) -> None:
+    """The tensors must be what the forward pass would have saved for these needs."""
+    check_tensor("grad", grad)
+    check_tensor("w_gate", layer.w_gate)
+    if len(needs) != len(layer) or any(
+        n and t is None for n, t in zip(needs[1:], layer[1:], strict=True)
+    ):
+        raise ValueError(f"needs must say which of the given {Layer._fields} get a gradient")
+    if layer.x is None and gate is not None and not (needs[1] or needs[2]):
+        layer = layer._replace(
+            x=grad.new_empty(()).expand(*grad.shape[:-1], *layer.w_gate.shape[1:])
+        )
+    check_layer(layer._asdict())
+    hidden = (math.prod(layer.x.shape[:-1]), len(layer.w_gate))
+    wanted = [(grad, (*layer.x.shape[:-1], len(layer.w_down)))]
+    wanted += [] if gate is None and up is None else [(gate, hidden), (up, hidden)]
+    kind = layer.x.dtype, layer.x.device
+    if any(t is None or (t.shape, t.dtype, t.device) != (shape, *kind) for t, shape in wanted):
+        raise ValueError("grad, gate and up must match the forward pass in shape, dtype and device")
 
 
 def _backward_fake(grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any) -> list[Tensor]:

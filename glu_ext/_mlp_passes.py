@@ -1,5 +1,6 @@
 """The MLP's forward and backward passes on native kernels and library GEMMs, outside autograd."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from .reference.gating import Gating
 _CPU_TILE = 512
 # A GPU needs many waves of blocks per launch: this many tokens, or hidden elements if more.
 _CUDA_TILE, _CUDA_TILE_ELEMENTS = 8192, 1 << 27
-_GATE_AND_UP = (True, True, False, False, False, False)
 
 
 class Layer(NamedTuple):
@@ -31,7 +31,9 @@ class Layer(NamedTuple):
 
 def as_rows(tensor: Tensor) -> Tensor:
     return (
-        tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+        tensor
+        if tensor.ndim == 2
+        else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
     )
 
 
@@ -100,9 +102,8 @@ def backward(
         # The hidden tensor takes the place of its own gradient.
         d_hidden = product(rows, layer.w_down)
         hidden = d_hidden if need.w_down else None
-        saved = (gate, up, None, None, None, None)
-        found = kernels.gated_backward(d_hidden, _GATE_AND_UP, saved, gating, None, 1, hidden)
-        found = (*accepted(found)[:2], hidden)
+        found = kernels.gated_backward(d_hidden, (True, True), (gate, up), gating, None, 1, hidden)
+        found = (*accepted(found), hidden)
         del d_hidden
     d_gate, d_up, hidden = found
     d_w_down = product(rows.t(), hidden) if need.w_down else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from . import _torch_form
 from ._checks import checked_operands
@@ -168,26 +168,27 @@ torch.library.register_autograd(
 class GatedFunction(torch.autograd.Function):
     """Puts a result that the kernel has computed into the graph, at a third of an operator's cost.
 
-    The arguments are the six operands, then ``(result, gating, layout, dim)``.
+    The arguments are ``(result, gating, layout, dim)``, then ``gate`` and ``up`` or all operands.
     """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        call = arguments[6]
+    def forward(ctx: Any, call: tuple[Any, ...], *operands: Any) -> Tensor:
         ctx.options = call[1:]
-        ctx.save_for_backward(*arguments[:6])
+        ctx.save_for_backward(*operands)
         return call[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[:6]
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
         gating, layout, dim = ctx.options
         found = None
-        if not torch.is_grad_enabled() and is_plain_eager():
+        if not is_grad_enabled() and is_plain_eager():
             found = kernels.gated_backward(grad, needs, tensors, gating, layout, dim, None)
         if found is None:
-            found = _gradients(grad, needs, tensors, as_gating(gating), layout, dim)
-        return *found, None
+            all_needs = (*needs, False, False, False, False)[:6]
+            found = _gradients(grad, all_needs, Operands(*tensors), as_gating(gating), layout, dim)
+            del found[len(tensors) :]
+        return None, *found
 
 
 track = bare_apply(GatedFunction)

@@ -53,15 +53,16 @@ def _in_float32_panels(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor)
     width = even_share(b.shape[1], max(_LEAST_SIDE, _RIGHT_PANEL // a.shape[1]))
     if b.dtype == torch.float32 and _is_dense(b):
         width = b.shape[1]
+
+    def fill(rows: Tensor, block: tuple[slice, slice]) -> None:
+        columns = b[:, block[1]].float()
+        part = onednn_linear(rows, columns.t() if _is_dense(columns) else columns.clone().t())
+        out[block] = part if addend is None else part.add_(addend.expand_as(out)[block])
+
     for top in range(0, a.shape[0], height):
         rows = a[top : top + height].float().contiguous()
         for left in range(0, b.shape[1], width):
-            block = slice(top, top + height), slice(left, left + width)
-            columns = b[:, block[1]].float()
-            part = onednn_linear(rows, columns.t() if _is_dense(columns) else columns.clone().t())
-            if addend is not None:
-                part += addend.expand_as(out)[block]
-            out[block] = part
+            fill(rows, (slice(top, top + height), slice(left, left + width)))
     return out
 
 

@@ -121,11 +121,12 @@ def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> T
     if gating.up_offset:
         v = v + gating.up_offset
 
+    if not torch.jit.is_tracing():  # a trace must not depend on the grad mode
+        if a.requires_grad:
+            a = a + _tether(gate)
+        if v.requires_grad and gating.up_limit is not None:
+            v = v + _tether(up)
     result = a * v
-    if result.requires_grad and not torch.jit.is_tracing():  # a trace must not depend on grad mode
-        result = result + _tether(gate)
-        if gating.up_limit is not None:
-            result = result + _tether(up)
     if operands.row_scale is not None:
         result = result * operands.row_scale.to(wide)
     return result.to(dtype)

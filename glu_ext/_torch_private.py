@@ -18,7 +18,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The types that can be given to a custom operator: other subclasses would not know it.
 OPERATOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_dispatch_modes = _disable_current_modes
@@ -51,12 +50,18 @@ def _only_sets_default_device() -> bool:
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Kept from Dynamo, which before PyTorch 2.12 takes ``is_exporting()`` to be always true."""
+    return torch.compiler.is_exporting()
+
+
 def needs_standard_operators() -> bool:
     """Whether a transform or an exporter is at work that knows only PyTorch's own operators."""
     return (
         _in_functorch()
         or forward_ad._current_level >= 0
-        or torch.compiler.is_exporting()
+        or _is_exporting()
         or torch.jit.is_tracing()
     )
 
@@ -98,11 +103,6 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 def in_backward() -> bool:
     """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
     return torch._C._current_graph_task_id() != -1
-
-
-def without_dispatch_modes() -> Any:
-    """A context in which tensors are real, even inside a ``FakeTensorMode``."""
-    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def _has_onednn() -> bool:

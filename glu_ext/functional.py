@@ -1,18 +1,20 @@
 """`gated` and its shortcuts."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
 from . import _backend, _ops, _reference_backend, _torch_form
 from ._checks import check_out, check_overlap, checked_operands
 from ._dtensor import is_dtensor, on_shards
 from ._extension import kernels
 from ._operands import Operands, empty_result
-from ._torch_private import any_requires_grad, are_addressable, is_plain_eager
+from ._torch_private import are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
@@ -48,7 +50,7 @@ def gated(
     # A small call is all overhead, so the kernels get the arguments unchecked. They decline
     # whatever is wrong or unusual, and only that takes the long way.
     if _backend.prefers_native and is_plain_eager():
-        tracked = is_grad_enabled() and any_requires_grad(
+        tracked = is_grad_enabled() and kernels.any_requires_grad(
             gate, up, gate_bias, up_bias, beta, row_scale, out
         )
         if out is None or not tracked:
@@ -58,14 +60,17 @@ def gated(
             if result is not None:
                 if tracked:
                     call = (result, gating, layout, dim)
-                    return _ops.track(gate, up, gate_bias, up_bias, beta, row_scale, call)
+                    if gate_bias is up_bias is beta is row_scale is None:
+                        return _ops.track(call, gate, up)
+                    return _ops.track(call, gate, up, gate_bias, up_bias, beta, row_scale)
                 if out is not None:
                     increment_version(out)
                 return result
 
     gating = as_gating(gating)
     if beta is not None and not isinstance(beta, Tensor):
-        gating = _with_beta(gating, beta)
+        cached = type(beta) is float and not is_dynamo_compiling()
+        gating = (_cached_with_beta if cached else _with_beta)(gating, beta)
         options: dict[str, Any] = {"gate_bias": gate_bias, "up_bias": up_bias, "out": out}
         return gated(
             gate, up, gating=gating, layout=layout, dim=dim, row_scale=row_scale, **options
@@ -83,6 +88,9 @@ def _with_beta(gating: Gating, beta: float) -> Gating:
     return dataclasses.replace(gating, beta=beta)
 
 
+_cached_with_beta = functools.lru_cache(_with_beta)
+
+
 def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
     tensors = [tensor for tensor in operands if tensor is not None]
     if any(is_dtensor(tensor) for tensor in tensors):
@@ -95,8 +103,8 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
     if not are_addressable(tensors):
         return torch.ops.glu_ext.gated(*operands, *_ops.encode(gating), layout, dim)
     result = _ops.run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
-    if is_grad_enabled() and any_requires_grad(*tensors):
-        return _ops.track(*operands, (result, gating, layout, dim))
+    if is_grad_enabled() and kernels.any_requires_grad(*tensors):
+        return _ops.track((result, gating, layout, dim), *operands)
     return result
 
 

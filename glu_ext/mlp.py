@@ -13,7 +13,6 @@ from ._extension import kernels
 from ._mlp_passes import Layer
 from ._ops import encode
 from ._torch_private import (
-    any_requires_grad,
     are_addressable,
     is_any_autocast_enabled,
     is_plain_eager,
@@ -57,7 +56,8 @@ def gated_mlp(
         and is_plain_eager()
         and not is_any_autocast_enabled()
         and not (
-            is_grad_enabled() and any_requires_grad(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
+            is_grad_enabled()
+            and kernels.any_requires_grad(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
         )
     ):
         result = kernels.mlp(x, w_gate, w_up, w_down, b_gate, b_up, b_down, gating)

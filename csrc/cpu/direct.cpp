@@ -12,7 +12,9 @@ struct Run {
   const char *gate, *up, *grad;
   char *out, *d_gate, *d_up;
   int64_t count;
-  bool pairs_in, pairs_out, constant_grad, limited, stream;
+  // All ones, or 0 for an input that is constant along the row and points at its copies.
+  int64_t gate_moves, up_moves, grad_moves;
+  bool pairs_in, pairs_out, limited, stream;
 };
 
 template <class A, class T, bool Backward>
@@ -31,12 +33,12 @@ struct Loop {
     if (run.pairs_in) {
       Step::load_pairs(access, run.gate + 2 * at, gate, up);
     } else {
-      gate = Step::load(access, run.gate + at);
-      up = Step::load(access, run.up + at);
+      gate = Step::load(access, run.gate + (at & run.gate_moves));
+      up = Step::load(access, run.up + (at & run.up_moves));
     }
     math::Inputs<V> in{gate.floats(), up.floats()};
     if constexpr (Backward) {
-      in.grad = Step::load(access, run.constant_grad ? run.grad : run.grad + at).floats();
+      in.grad = Step::load(access, run.grad + (at & run.grad_moves)).floats();
     }
     const auto result = run.limited ? math::evaluate<A, P, Level::Limited>(c, in)
                                     : math::evaluate<A, P, Level::Plain>(c, in);
@@ -100,9 +102,18 @@ void direct(const Problem& p, int64_t begin, int64_t end, bool stream) {
   Run run;
   run.pairs_in = p.paired(kGate);
   run.pairs_out = p.paired(kGateGrad);
-  run.constant_grad = p.has(kGrad) && p.operand[kGrad].stride[0] == 0;
+  const auto moves = [&](int role) {
+    return p.has(role) && p.operand[role].stride[0] == 0 ? 0 : -1;
+  };
+  run.gate_moves = moves(kGate), run.up_moves = moves(kUp), run.grad_moves = moves(kGrad);
   run.limited = p.gating.level == Level::Limited;
-  Bits repeated[2];
+  Bits copies[3][4];
+  const auto repeat = [&](const char*& input, Bits(&to)[4]) {
+    const uint32_t word = size == 2 ? *reinterpret_cast<const uint16_t*>(input) * 0x10001u
+                                    : *reinterpret_cast<const uint32_t*>(input);
+    for (Bits& bits : to) bits = splat(word);
+    input = reinterpret_cast<const char*>(to);
+  };
 
   int64_t column = begin % p.size[0], row = begin / p.size[0] % p.size[1];
   int64_t plane = begin / p.size[0] / p.size[1];
@@ -118,12 +129,9 @@ void direct(const Problem& p, int64_t begin, int64_t end, bool stream) {
     run.d_gate = locate(kGateGrad);
     run.d_up = locate(kUpGrad);
     run.count = lesser(p.size[0] - column, end - begin);
-    if (run.constant_grad) {
-      uint32_t word = 0;
-      std::memcpy(&word, run.grad, size);
-      repeated[0] = repeated[1] = splat(size == 2 ? word * 0x10001 : word);
-      run.grad = reinterpret_cast<const char*>(repeated);
-    }
+    if (!run.gate_moves) repeat(run.gate, copies[0]);
+    if (!run.up_moves) repeat(run.up, copies[1]);
+    if (!run.grad_moves) repeat(run.grad, copies[2]);
     const int64_t head = stream ? bytes_to_alignment(run, size) : -1;
     run.stream = head >= 0;
     loop(run, p.gating.narrow, run.stream ? head : 0);

@@ -136,7 +136,8 @@ int64_t few_tokens(DType dtype) {
 #ifdef __x86_64__
   library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
 #endif
-  return library_has_more ? 16 : atoi(getenv("FEW") ?: "128");
+  if (library_has_more) return 16;
+  return dtype == DType::Float32 ? 80 : dtype == DType::BFloat16 ? 128 : 256;
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

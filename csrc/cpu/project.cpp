@@ -1,10 +1,9 @@
 // Projects a few tokens through weights as they are stored, reading each weight once.
 //
-// Every output is a dot product along a row. The weights are taken a tile at a time, which stays in
-// the L2 cache while each group of tokens passes over it and the next tile is prefetched. So memory
-// and arithmetic overlap at any number of tokens.
-#include <cstdlib>
-#include <iterator>
+// Every output is a dot product along a row. A thread reads its rows as four long streams, which is
+// what processors prefetch best, and works on one row of each at a time. With more tokens than the
+// registers hold, a tile of weights stays in the L2 cache while each group of tokens passes over it
+// and the next tile is prefetched. So memory and arithmetic overlap at any number of tokens.
 #include <memory>
 
 #include "kernels.h"
@@ -13,13 +12,14 @@
 namespace glu::cpu::GLU_ISA {
 namespace {
 
-constexpr int kQuad = 4;  // rows in registers at once
-// Tokens in registers at once: with a quad of weights and one input, they fill the register file.
+constexpr int kStreams = 4;
+constexpr int kTileRows = kPanelRows / kStreams;  // of each stream
+// Tokens in registers at once: with a row of each stream and one input, they fill the registers.
 constexpr int kGroup = kRegisters == 32 ? 6 : 2;
-constexpr int kQuads = kPanelRows / kQuad;
 // A group's inputs for one tile stay in a 32 KiB L1 cache beside the weights that stream by.
-static const int64_t kGroupBytes = atoi(getenv("GB") ?: "16384");
-static const int64_t kAhead = atoi(getenv("AH") ?: "1");
+constexpr int64_t kGroupBytes = 16384;
+// How far a single group prefetches along its streams: about a memory latency's worth of bytes.
+constexpr int64_t kAhead = 2048;
 constexpr int kLine = 64;
 
 #if defined(__AVX512BF16__)
@@ -55,56 +55,54 @@ GLU_INLINE Floats fold(Floats a, Floats b) {
   return Floats(apart.first) + Floats(apart.second);
 }
 
-// The rows of one panel, from one column on. Rows past the matrix repeat its last.
+// Some rows of each stream, from one column on.
 struct Tile {
-  const char* data;
-  int64_t stride, rows, bytes;
-
-  GLU_INLINE const char* row(int64_t r) const { return data + lesser(r, rows - 1) * stride; }
+  const char* row[kTileRows][kStreams];
+  int64_t rows, bytes;
 };
 
-// Adds a tile times M tokens to `sums`, which has one register for each token and quad. Meanwhile
+// Adds a tile times M tokens to `sums`, which has one register for each token and row. Meanwhile
 // it prefetches share `pass` of `passes` of each row of `next`.
 template <class T, int M>
 void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bits* inputs,
-              Floats (*sums)[kQuads]) {
-  const int64_t whole = tile.bytes / kRegisterBytes;
+              Floats (*sums)[kTileRows]) {
+  const int64_t whole = tile.bytes / kRegisterBytes, rest = tile.bytes % kRegisterBytes;
   const int64_t pace = ceil_div(next.bytes, passes * (whole + !whole));
-  for (int quad = 0; quad * kQuad < tile.rows; ++quad) {
-    const char *rows[kQuad], *ahead[kQuad];
-    unrolled<kQuad>([&](int r) GLU_LAMBDA {
-      rows[r] = tile.row(quad * kQuad + r);
-      ahead[r] = next.row(quad * kQuad + r) + pass * pace * whole;
-      if (passes == 1 && kAhead && (quad + kAhead) * kQuad < tile.rows) ahead[r] = tile.row((quad + kAhead) * kQuad + r);
-      else if (passes == 1 && kAhead) ahead[r] = next.row(((quad + kAhead) * kQuad + r) % kPanelRows);
+  for (int r = 0; r < tile.rows; ++r) {
+    const char *rows[kStreams], *ahead[kStreams];
+    unrolled<kStreams>([&](int s) GLU_LAMBDA {
+      rows[s] = tile.row[r][s];
+      ahead[s] = passes == 1 ? rows[s] + kAhead : next.row[r][s] + pass * pace * whole;
     });
-    const int64_t step_ahead = passes == 1 && kAhead ? kRegisterBytes : pace;
-    Floats acc[M][kQuad] = {};
-    const Bits* x = inputs;
-    const auto step = [&](auto access, int64_t at) GLU_LAMBDA {
+    Floats acc[M][kStreams] = {};
+    const auto step = [&](auto access, int64_t i) GLU_LAMBDA {
       unrolled<kParts<T>>([&](int part) GLU_LAMBDA {
-        Bits w[kQuad];
-        unrolled<kQuad>([&](int r) GLU_LAMBDA { w[r] = part_of<T>(access.load(rows[r] + at, 0), part); });
+        Bits w[kStreams];
+        unrolled<kStreams>([&](int s) GLU_LAMBDA {
+          w[s] = part_of<T>(access.load(rows[s] + i * kRegisterBytes, 0), part);
+        });
         unrolled<M>([&](int m) GLU_LAMBDA {
-          Bits input = *x++;
+          Bits input = inputs[(i * kParts<T> + part) * M + m];
 #if defined(__SSE2__)
           asm("" : "+v"(input));  // one load, where the compiler would fold in four
 #endif
-          unrolled<kQuad>([&](int r) GLU_LAMBDA { acc[m][r] = dot<T>(acc[m][r], w[r], input); });
+          unrolled<kStreams>([&](int s) GLU_LAMBDA { acc[m][s] = dot<T>(acc[m][s], w[s], input); });
         });
       });
     };
-    if (tile.bytes % kRegisterBytes) {
-      x = inputs + whole * kParts<T> * M;
-      step(Part{tile.bytes % kRegisterBytes}, whole * kRegisterBytes);
-      x = inputs;
+    if (passes == 1 &&
+        M * kParts<T> <= 2) {  // so little work that the loads run ahead by themselves
+      for (int64_t i = 0; i < whole; ++i) step(Whole{}, i);
+    } else {
+      for (int64_t i = 0; i < whole; ++i) {
+        unrolled<kStreams>([&](int s)
+                               GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace, 0, 2); });
+        step(Whole{}, i);
+      }
     }
-    for (int64_t i = 0, lead = 0; i < whole; ++i, lead += step_ahead) {
-      unrolled<kQuad>([&](int r) GLU_LAMBDA { __builtin_prefetch(ahead[r] + lead, 0, 2); });
-      step(Whole{}, i * kRegisterBytes);
-    }
+    if (rest) step(Part{rest}, whole);
     unrolled<M>([&](int m) GLU_LAMBDA {
-      sums[m][quad] += fold(fold(acc[m][0], acc[m][1]), fold(acc[m][2], acc[m][3]));
+      sums[m][r] += fold(fold(acc[m][0], acc[m][1]), fold(acc[m][2], acc[m][3]));
     });
   }
 }
@@ -112,14 +110,20 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
 template <class T>
 class Projector {
  public:
-  explicit Projector(const Projection& projection)
+  Projector(const Projection& projection, int64_t first_output, int64_t end_output)
       : p(projection),
+        runs(p.w_up.data ? kStreams / 2 : kStreams),
+        begin(first_output),
+        end(end_output),
+        length(ceil_div(end - begin, runs)),
         row_bytes(p.inputs * sizeof(T)),
         registers(ceil_div(row_bytes, kRegisterBytes) * kParts<T>),
         groups(ceil_div(p.tokens, kGroup)),
-        tile_bytes(even_share(row_bytes, kGroupBytes / kParts<T> / ceil_div(p.tokens, groups))),
+        tile_bytes(groups == 1 ? row_bytes
+                               : even_share(row_bytes,
+                                            kGroupBytes / kParts<T> / ceil_div(p.tokens, groups))),
         inputs(new Bits[registers * p.tokens]),
-        sums(new Floats[2 * p.tokens][kQuads]) {
+        sums(new Floats[p.tokens][kTileRows]) {
     // Each group's tokens alternate, a register at a time, in the form that `dot` takes.
     for (int group = 0; group < groups; ++group) {
       const int64_t first = first_token(group), count = first_token(group + 1) - first;
@@ -134,31 +138,26 @@ class Projector {
     }
   }
 
-  void run(int64_t begin, int64_t end) {
-    const int matrices = p.w_up.data ? 2 : 1;
-    const auto tile_at = [&](int64_t row, int matrix, int64_t at) {
-      if (at >= row_bytes) at = 0, ++matrix;
-      if (matrix == matrices) matrix = 0, row += row + kPanelRows < end ? kPanelRows : 0;
-      const Projection::Matrix& w = matrix ? p.w_up : p.weight;
-      return Tile{w.data + row * w.stride + at, w.stride, lesser(kPanelRows, end - row),
-                  lesser(tile_bytes, row_bytes - at)};
-    };
-    for (int64_t row = begin; row < end; row += kPanelRows) {
-      std::memset(sums.get(), 0, matrices * p.tokens * sizeof sums[0]);
-      for (int matrix = 0; matrix < matrices; ++matrix) {
-        for (int64_t at = 0; at < row_bytes; at += tile_bytes) {
-          add_tile(tile_at(row, matrix, at), tile_at(row, matrix, at + tile_bytes), at, matrix);
-        }
+  void run() {
+    Tile next = tile_at(0, 0);
+    for (int64_t top = 0; top < length; top += kTileRows) {
+      std::memset(sums.get(), 0, p.tokens * sizeof sums[0]);
+      for (int64_t at = 0; at < row_bytes; at += tile_bytes) {
+        const Tile tile = next;
+        next = at + tile_bytes < row_bytes ? tile_at(top, at + tile_bytes)
+                                           : tile_at(top + kTileRows, 0);
+        add_tile(tile, next, at);
       }
-      finish(row, lesser(kPanelRows, end - row));
+      finish(top);
     }
   }
 
  private:
-  using V = Lanes<float, 2>;
-  struct alignas(64) Panel {
-    V v[kPanelRows / V::size];
-    float* floats() { return reinterpret_cast<float*>(v); }
+  // A float for each row of a tile, stream by stream. With a gate, the second half is up's.
+  using Half = Lanes<float, kPanelRows / 2 / kLanes<float>>;
+  struct Panel {
+    Half first, second;
+    float* floats() { return reinterpret_cast<float*>(this); }
   };
 
   // Splits `total` into equal pieces of whole cache lines, about `most` or less.
@@ -168,60 +167,109 @@ class Projector {
 
   int64_t first_token(int group) const { return group * p.tokens / groups; }
 
-  void add_tile(const Tile& tile, const Tile& next, int64_t at, int matrix) {
+  // Rows past the end repeat the last, and their results are dropped.
+  int64_t output(int stream, int64_t row) const {
+    return lesser(begin + stream % runs * length + row, end - 1);
+  }
+
+  Tile tile_at(int64_t top, int64_t at) const {
+    Tile tile;
+    tile.rows = lesser(kTileRows, length - top);
+    tile.bytes = lesser(tile_bytes, row_bytes - at);
+    for (int s = 0; s < kStreams; ++s) {
+      const Projection::Matrix& w = s < runs ? p.weight : p.w_up;
+      for (int r = 0; r < kTileRows; ++r)
+        tile.row[r][s] = w.data + output(s, top + r) * w.stride + at;
+    }
+    return tile;
+  }
+
+  void add_tile(const Tile& tile, const Tile& next, int64_t at) {
     for (int group = 0; group < groups; ++group) {
       const int64_t first = first_token(group), count = first_token(group + 1) - first;
       const Bits* x = &inputs[first * registers + at / kRegisterBytes * kParts<T> * count];
       unrolled<kGroup>([&](auto m) {
-        if (count == m + 1) multiply<T, m + 1>(tile, next, group, groups, x, &sums[matrix * p.tokens + first]);
+        if (count == m + 1) multiply<T, m + 1>(tile, next, group, groups, x, &sums[first]);
       });
     }
   }
 
-  // Folds one token's sums down to a float per row, and adds the bias.
-  Panel total(int64_t index, const Panel& bias) {
-    Floats* partial = sums[index];
-    for (int count = kQuads; count * kLanes<float> > kPanelRows; count /= 2) {
-      for (int i = 0; i < count / 2; ++i) partial[i] = fold(partial[2 * i], partial[2 * i + 1]);
+  Panel biases(int64_t top) const {
+    Panel panel{};
+    if (!p.bias && !p.b_up) return panel;
+    T stored[kPanelRows] = {};
+    for (int i = 0; i < kPanelRows; ++i) {
+      const char* bias = i / kTileRows < runs ? p.bias : p.b_up;
+      if (bias)
+        stored[i] = reinterpret_cast<const T*>(bias)[output(i / kTileRows, top + i % kTileRows)];
     }
-    Panel panel;
-    std::memcpy(&panel, partial, sizeof panel);
-    for (size_t i = 0; i < std::size(panel.v); ++i) panel.v[i] = panel.v[i] + bias.v[i];
+    to_floats<T>(reinterpret_cast<const char*>(stored), panel.floats(), kPanelRows);
     return panel;
   }
 
-  void finish(int64_t row, int64_t count) {
-    Panel bias{}, up_bias{};
-    if (p.bias) to_floats<T>(p.bias + row * sizeof(T), bias.floats(), count);
-    if (p.b_up) to_floats<T>(p.b_up + row * sizeof(T), up_bias.floats(), count);
+  Panel total(int64_t token) {
+    Floats* partial = sums[token];
+    for (int count = kTileRows; count * kLanes<float> > kPanelRows; count /= 2) {
+      for (int i = 0; i < count / 2; ++i) partial[i] = fold(partial[2 * i], partial[2 * i + 1]);
+    }
+    // From row by row to stream by stream.
+    constexpr int kCount = kPanelRows / kLanes<float>;
+    Bits from[kCount], to[kCount];
+    std::memcpy(to, partial, sizeof to);
+    for (int streams = kStreams; streams > 1; streams /= 2) {
+      std::memcpy(from, to, sizeof to);
+      for (int i = 0; i < kCount / 2; ++i) {
+        const Two apart = Pairs<float>::unzip({from[2 * i], from[2 * i + 1]});
+        to[i] = apart.first, to[kCount / 2 + i] = apart.second;
+      }
+    }
+    Panel panel;
+    std::memcpy(panel.floats(), to, sizeof panel);
+    return panel;
+  }
+
+  void finish(int64_t top) {
+    const Panel bias = biases(top);
     for (int64_t token = 0; token < p.tokens; ++token) {
-      Panel result = total(token, bias);
+      Panel panel = total(token);
+      panel = {panel.first + bias.first, panel.second + bias.second};
       if (p.w_up.data) {
-        const Panel up = total(p.tokens + token, up_bias);
+        const math::Inputs<Half> in{panel.first, panel.second};
         math::Activations::with(p.gating.activation, [&](auto a) {
-          for (size_t i = 0; i < std::size(up.v); ++i) {
-            const math::Inputs<V> in{result.v[i], up.v[i]};
-            result.v[i] = math::evaluate<decltype(a), Precision::Single, math::Level::Limited>(p.gating.narrow, in).out;
-          }
+          panel.first = math::evaluate<decltype(a), Precision::Single, math::Level::Limited>(
+                            p.gating.narrow, in)
+                            .out;
         });
       }
-      from_floats<T>(result.floats(), p.out.data + token * p.out.stride + row * sizeof(T), count);
+      T stored[kPanelRows];
+      from_floats<T>(panel.floats(), reinterpret_cast<char*>(stored), kPanelRows);
+      for (int s = 0; s < runs; ++s) {
+        const int64_t first = begin + s * length + top;
+        const int64_t count = lesser(lesser(kTileRows, length - top), end - first);
+        if (count <= 0) break;
+        char* to = p.out.data + token * p.out.stride + first * sizeof(T);
+        const T* from = stored + s * kTileRows;
+        count == kTileRows ? std::memcpy(to, from, kTileRows * sizeof(T))
+                           : std::memcpy(to, from, count * sizeof(T));
+      }
     }
   }
 
   const Projection& p;
+  const int runs;                      // of outputs; with a gate, each takes two streams
+  const int64_t begin, end, length;    // the outputs, and how many are in a run
   const int64_t row_bytes, registers;  // of one token
   const int groups;
   const int64_t tile_bytes;
   const std::unique_ptr<Bits[]> inputs;
-  const std::unique_ptr<Floats[][kQuads]> sums;  // the gate's for each token, then up's
+  const std::unique_ptr<Floats[][kTileRows]> sums;
 };
 
 }  // namespace
 
 void project(const Projection& p, int64_t begin, int64_t end) {
   with_type(p.dtype, [&](auto type) {
-    if constexpr (sizeof type <= 4) Projector<decltype(type)>(p).run(begin, end);
+    if constexpr (sizeof type <= 4) Projector<decltype(type)>(p, begin, end).run();
   });
 }
 

@@ -17,12 +17,17 @@ struct Tile {
   }
 };
 
-// Copies a tile of elements of `Size` bytes. The longer side is the inner loop.
+// Copies a tile of elements of `Size` bytes. The inner loop is the one that is long, and dense in
+// memory if either is.
 template <int Size>
 void copy(Tile tile, const char* from, const int64_t* from_stride, char* to,
           const int64_t* to_stride) {
   constexpr int64_t kShort = 8;  // a loop below this costs more to start than to run
-  const int inner = tile.columns < kShort && tile.rows > tile.columns, outer = !inner;
+  const bool transposes = (from_stride[1] == Size && from_stride[0] > Size) ||
+                          (to_stride[1] == Size && to_stride[0] > Size);
+  const int inner =
+      tile.columns < kShort ? tile.rows > tile.columns : transposes && tile.rows >= kShort;
+  const int outer = !inner;
   const int64_t sizes[] = {tile.columns, tile.rows};
   const int64_t count = sizes[inner], from_step = from_stride[inner], to_step = to_stride[inner];
   for (int64_t j = 0; j < sizes[outer]; ++j) {
@@ -94,12 +99,13 @@ void write(const S* from, Tile tile, const Operand& o, char* to) {
   });
 }
 
-// One sum per row of the tile.
+// Adds each row of the tile to its sum, or starts those sums.
 template <class S>
-void sum_columns(const S* terms, Tile tile, char* to, int64_t row_stride) {
+void sum_columns(const S* terms, Tile tile, char* to, int64_t row_stride, bool first) {
   constexpr int kChains = 16;  // independent, so that they vectorise
   for (int64_t row = 0; row < tile.rows; ++row, terms += tile.columns) {
-    double total = 0;
+    double& sum = *reinterpret_cast<double*>(to + row * row_stride);
+    double total = first ? 0 : sum;
     int64_t i = 0;
     if (tile.columns >= 2 * kChains) {
       double chains[kChains] = {};
@@ -110,7 +116,7 @@ void sum_columns(const S* terms, Tile tile, char* to, int64_t row_stride) {
       for (const double chain : chains) total += chain;
     }
     for (; i < tile.columns; ++i) total += terms[i];
-    *reinterpret_cast<double*>(to + row * row_stride) = total;
+    sum = total;
   }
 }
 
@@ -194,18 +200,23 @@ class Stager {
   void run(int64_t begin, int64_t end) {
     const int64_t across = ceil_div(p.size[0], block.columns),
                   down = ceil_div(p.size[1], block.rows);
+    // A transposed operand needs tiles that are a cache line tall. Otherwise a tile is one long
+    // row, and the tiles follow one another along it, which suits the prefetcher.
+    const int64_t width = lesser(p.size[0], is_transposing() ? kTransposedWidth : kTile);
+    const int64_t height = kTile / width;
     for (int64_t index = begin; index < end;) {
       const int64_t first = index % across, last = lesser(across, first + end - index);
       const int64_t band = index / across % down, plane = index / across / down;
       const int64_t rows = lesser(block.rows, p.size[1] - band * block.rows);
-      const int64_t height = kTile / lesser(p.size[0], kTile);
-      const int64_t depth = walks_rows() ? height : rows;
-      for (int64_t top = 0; top < rows; top += depth) {
-        for (int64_t strip = first; strip < last; ++strip) {
-          const int64_t columns = lesser(block.columns, p.size[0] - strip * block.columns);
-          for (int64_t row = top; row < lesser(rows, top + depth); row += height) {
-            do_tile(plane, band, row, strip, {lesser(height, rows - row), columns});
-          }
+      const int64_t right = lesser(p.size[0], last * block.columns);
+      for (int k = 0; k < role_count; ++k) {
+        const Operand& o = p.operand[roles[k]];
+        start[roles[k]] = p.plane_start(roles[k], plane) +
+                          o.stride[1] * (o.sum == Sum::Rows ? band : band * block.rows);
+      }
+      for (int64_t row = 0; row < rows; row += height) {
+        for (int64_t column = first * block.columns; column < right; column += width) {
+          do_tile(row, column, {lesser(height, rows - row), lesser(width, right - column)});
         }
       }
       index += last - first;
@@ -213,24 +224,25 @@ class Stager {
   }
 
  private:
-  // Whole rows suit the prefetcher, unless a transposed operand shares its cache lines among rows.
-  bool walks_rows() const {
+  static constexpr int64_t kTransposedWidth = 32;
+
+  bool is_transposing() const {
     for (int k = 0; k < role_count; ++k) {
       const Operand& o = p.operand[roles[k]];
-      if (o.sum == Sum::None && o.stride[1] != 0 && o.stride[1] < o.stride[0]) return false;
+      if (o.sum == Sum::None && o.stride[1] != 0 && o.stride[1] < o.stride[0]) return true;
     }
-    return true;
+    return false;
   }
 
-  void do_tile(int64_t plane, int64_t band, int64_t row, int64_t strip, Tile tile) {
+  // `row` counts from the top of the block.
+  void do_tile(int64_t row, int64_t column, Tile tile) {
     Dense<S> dense{};
     char* at[kRoles];
     for (int k = 0; k < role_count; ++k) {
       const int role = roles[k];
       const Operand& o = p.operand[role];
-      at[role] = p.plane_start(role, plane) +
-                 o.stride[1] * (o.sum == Sum::Rows ? band : band * block.rows + row) +
-                 o.stride[0] * (o.sum == Sum::Columns ? strip : strip * block.columns);
+      at[role] = start[role] + o.stride[1] * (o.sum == Sum::Rows ? 0 : row) +
+                 o.stride[0] * (o.sum == Sum::Columns ? column / kTile : column);
       const bool in_place = size_of(o.dtype) == sizeof(S) && o.sum == Sum::None &&
                             tile.count() % Step<S>::size == 0 && tile.is_dense(o);
       dense[role] = in_place ? reinterpret_cast<S*>(at[role]) : buffers[role];
@@ -247,7 +259,7 @@ class Stager {
       const Operand& o = p.operand[role];
       if (role < kOut || dense[role] != buffers[role]) continue;
       if (o.sum == Sum::Columns) {
-        sum_columns(dense[role], tile, at[role], o.stride[1]);
+        sum_columns(dense[role], tile, at[role], o.stride[1], column % kTile == 0);
       } else if (o.sum == Sum::Rows) {
         sum_rows(dense[role], tile, reinterpret_cast<double*>(at[role]), row == 0);
       } else {
@@ -266,6 +278,7 @@ class Stager {
   const Block block;
   void (*formula)(const Dense<S>&, const math::Constants<S>&, int64_t) = nullptr;
   int roles[kRoles], role_count = 0;
+  char* start[kRoles];  // of the current band of rows
   Held held[kOut] = {};
   alignas(64) Buffer<S> buffers[kRoles];
 };

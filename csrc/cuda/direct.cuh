@@ -47,12 +47,6 @@ struct Direct {
     const int64_t first = Aligned ? slot * N : slot, step = Aligned ? 1 : threads_per_row;
     int count = N;
     while (first + (count - 1) * step >= columns) --count;
-    if (count == N) return run(row, first, step, N);  // a constant, so no access is conditional
-    run(row, first, step, count);
-  }
-
- private:
-  GLU_INLINE void run(int64_t row, int64_t first, int64_t step, int count) const {
     const bool whole = Aligned && count == N;
     const auto at = [&](const Rows& o, int spread) {
       return o.data + row * o.stride + first * kSize * spread;
@@ -67,7 +61,7 @@ struct Direct {
 
     Elements<float, N> e;
     P incoming{};
-    if constexpr (Backward) incoming = constant_grad ? P::gather(at(grad, 0), 0, N) : load(grad, 1);
+    if constexpr (Backward) incoming = constant_grad ? P::repeat(at(grad, 0)) : load(grad, 1);
     if (whole && pairs_in) {
       const Pair both = Pair::load(at(gate, 2));
 #pragma unroll
@@ -75,7 +69,12 @@ struct Direct {
         e.gate[i] = widen<float>(both[2 * i]), e.up[i] = widen<float>(both[2 * i + 1]);
       }
     } else {
-      const P g = load(gate, 1 + pairs_in), u = load(up, 1 + pairs_in);
+      P g, u;
+      if (whole) {  // one branch for both, so that the two loads are in flight together
+        g = P::load(at(gate, 1)), u = P::load(at(up, 1));
+      } else {
+        g = load(gate, 1 + pairs_in), u = load(up, 1 + pairs_in);
+      }
       g.widen_to(e.gate), u.widen_to(e.up);
     }
     if constexpr (Backward) incoming.widen_to(e.grad);

@@ -8,13 +8,15 @@ namespace glu::cuda {
 
 template <bool Backward, class F>
 void with_work_in_direction(const Problem& p, F&& f) {
-  if (p.dtype == DType::Float64) return f(General<double, Backward>(p));
-  if (p.ndim > 2 || !p.is_direct()) return f(General<float, Backward>(p));
   with_type(p.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (sizeof(T) <= 4) {
-      has_aligned_rows(p) ? f(Direct<T, Backward, true>(p)) : f(Direct<T, Backward, false>(p));
+      if (p.ndim == 2 && p.is_direct() && p.operand[kGate].stride[0] && p.operand[kUp].stride[0]) {
+        return has_aligned_rows(p) ? f(Direct<T, Backward, true>(p))
+                                   : f(Direct<T, Backward, false>(p));
+      }
     }
+    f(General<sizeof(T), Backward>(p));
   });
 }
 

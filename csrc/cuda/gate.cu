@@ -9,7 +9,7 @@ constexpr int kThreads = 128;
 
 template <class Work>
 __global__ void __launch_bounds__(kThreads, Work::kResident / kThreads)
- each_thread(const __grid_constant__ Work work) {
+    each_thread(const __grid_constant__ Work work) {
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (thread < work.threads) work(thread);
 }

@@ -5,8 +5,10 @@
 
 namespace glu::cuda {
 
-// A thread of the general kernel covers one block.
-constexpr Block kBlock{4, 16};
+// A thread of the general kernel covers one block: 16 bytes across, and as many rows as float32
+// adds up well within the accuracy contract.
+GLU_INLINE constexpr Block block_for(DType dtype) { return {16 / size_of(dtype), 32}; }
+
 // How far apart the gate's and up's weights may lie: the copy engine's strides have 40 bits.
 constexpr int64_t kMaxWeightDistance = int64_t{1} << 40;
 // The most tokens that `project` takes.

@@ -96,6 +96,14 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
     return pack;
   }
 
+  static GLU_INLINE Pack repeat(const char* from) {
+    const T element = *reinterpret_cast<const T*>(from);
+    Pack pack{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) pack.put(i, element);
+    return pack;
+  }
+
   GLU_INLINE void scatter(char* to, int64_t step, int count) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
@@ -130,27 +138,19 @@ struct Elements {
   GLU_INLINE void evaluate(int activation, const math::Constants<S>& c) {
     math::Activations::with(activation, [&](auto a) { evaluate_as<decltype(a), L, Backward>(c); });
   }
-
-  // For the levels below Full.
-  template <bool Backward>
-  GLU_INLINE void evaluate(int activation, math::Level level, const math::Constants<S>& c) {
-    if (level == math::Level::Plain) return evaluate<math::Level::Plain, Backward>(activation, c);
-    evaluate<math::Level::Limited, Backward>(activation, c);
-  }
 };
 
 // The part of a Gating that kernels below the Full level need.
 struct NarrowGating {
   int activation;
-  math::Level level;
   math::Constants<float> constants;
 
   NarrowGating() = default;
-  NarrowGating(const Gating& g) : activation(g.activation), level(g.level), constants(g.narrow) {}
+  NarrowGating(const Gating& g) : activation(g.activation), constants(g.narrow) {}
 
   template <bool Backward, int N>
   GLU_INLINE void apply(Elements<float, N>& e) const {
-    e.template evaluate<Backward>(activation, level, constants);
+    e.template evaluate<math::Level::Limited, Backward>(activation, constants);
   }
 };
 

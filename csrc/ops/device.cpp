@@ -47,8 +47,8 @@ bool has_kernels(int device) { return device == kCpu || routes_on(device).gate; 
 
 const cuda::Routes& routes_on(int device) { return cards.at(device); }
 
-Block block_for(int device, int64_t columns) {
-  return device == kCpu && !cuda_simulation ? cpu::block_for(columns) : cuda::kBlock;
+Block block_for(int device, DType dtype, int64_t columns) {
+  return device == kCpu && !cuda_simulation ? cpu::block_for(columns) : cuda::block_for(dtype);
 }
 
 void launch(int device, const Problem& p) {

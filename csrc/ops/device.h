@@ -18,7 +18,7 @@ const char* enable_cuda_device(int device);
 bool has_kernels(int device);
 const cuda::Routes& routes_on(int device);
 
-Block block_for(int device, int64_t columns);
+Block block_for(int device, DType dtype, int64_t columns);
 void launch(int device, const Problem& problem);
 void launch(int device, const Projection& projection);
 void launch(int device, const cuda::GatedGemm& gemm);

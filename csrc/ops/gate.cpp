@@ -175,11 +175,14 @@ py::object gated(py::handle gate, py::handle up, py::handle gate_bias, py::handl
   return result;
 }
 
-py::object gated_backward(py::handle grad, const py::tuple& needs, const py::tuple& given,
-                          py::handle gating, py::handle layout, py::handle dim, py::handle out) {
-  if (needs.size() != kInputs || given.size() != kInputs) return py::none();
+py::object gated_backward(py::handle grad, py::handle needs, py::handle given, py::handle gating,
+                          py::handle layout, py::handle dim, py::handle out) {
+  if (!PyTuple_Check(needs.ptr()) || !PyTuple_Check(given.ptr())) return py::none();
+  const int count = PyTuple_GET_SIZE(given.ptr());
+  if (count > kInputs || PyTuple_GET_SIZE(needs.ptr()) != count) return py::none();
   py::handle inputs[kInputs];
-  for (int i = 0; i < kInputs; ++i) inputs[i] = PyTuple_GET_ITEM(given.ptr(), i);
+  for (int i = 0; i < kInputs; ++i)
+    inputs[i] = i < count ? PyTuple_GET_ITEM(given.ptr(), i) : Py_None;
   Call call;
   View &incoming = call.views[kGrad], &rebuilt = call.views[kOut];
   if (!call.read(inputs, gating, layout, dim) || !incoming.read(grad) || !rebuilt.read(out))
@@ -191,9 +194,9 @@ py::object gated_backward(py::handle grad, const py::tuple& needs, const py::tup
   }
   if (rebuilt.present && !call.has_shape_of_result(rebuilt)) return py::none();
 
-  py::tuple gradients(kInputs);
+  py::tuple gradients(count);
   bool any = rebuilt.present;
-  for (int i = 0; i < kInputs; ++i) {
+  for (int i = 0; i < count; ++i) {
     const int role = kGradients + i;
     gradients[i] = py::none();
     if (PyTuple_GET_ITEM(needs.ptr(), i) != Py_True) continue;

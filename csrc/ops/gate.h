@@ -11,8 +11,9 @@ py::object gated(py::handle gate, py::handle up, py::handle gate_bias, py::handl
                  py::handle beta, py::handle row_scale, py::handle gating, py::handle layout,
                  py::handle dim, py::handle out, bool checked);
 
-// The six gradients, None where not needed. The result is rebuilt into `out`, which may be `grad`.
-py::object gated_backward(py::handle grad, const py::tuple& needs, const py::tuple& inputs,
-                          py::handle gating, py::handle layout, py::handle dim, py::handle out);
+// `needs` and `inputs` are tuples: of `gate` and `up`, or of all six. Gives a gradient for each,
+// None where not needed. The result is rebuilt into `out`, which may be `grad`.
+py::object gated_backward(py::handle grad, py::handle needs, py::handle inputs, py::handle gating,
+                          py::handle layout, py::handle dim, py::handle out);
 
 }  // namespace glu::ops

@@ -13,7 +13,8 @@ struct Matrix {
   int64_t rows = 1, columns = 0, stride = 0;
 
   bool read(py::handle tensor) {
-    if (!view.read(tensor) || !view.data || view.ndim == 0 || !has_kernels(view.device)) return false;
+    if (!view.read(tensor) || !view.data || view.ndim == 0 || !has_kernels(view.device))
+      return false;
     columns = view.size[view.ndim - 1];
     stride = columns * size_of(view.dtype);
     if (columns > 1 && view.stride[view.ndim - 1] != size_of(view.dtype)) return false;
@@ -121,7 +122,8 @@ py::object mlp(py::handle given_x, py::handle w_gate, py::handle w_up, py::handl
 
 py::object linear(py::handle given_x, py::handle given_weight, py::handle bias) {
   Matrix x, weight;
-  if (!x.read(given_x) || !is_few(x) || !weight.read_weight(given_weight, x, x.columns)) return py::none();
+  if (!x.read(given_x) || !is_few(x) || !weight.read_weight(given_weight, x, x.columns))
+    return py::none();
   Projection p = projection(x, weight);
   if (!read_bias(bias, weight, p.bias)) return py::none();
   py::object result = give_result(p, given_x, x);
@@ -142,9 +144,9 @@ py::object gated_gemm(py::handle given_x, py::handle w_gate, py::handle w_up, py
   if (distance == 0 || distance >= cuda::kMaxWeightDistance) return py::none();
   g.w_gate = gate;
   g.w_up = up;
-  py::object results = py::make_tuple(gemm_output(given_x, g, true, g.hidden),
-                                      gemm_output(given_x, g, keep, g.gate),
-                                      gemm_output(given_x, g, keep, g.up));
+  py::object results =
+      py::make_tuple(gemm_output(given_x, g, true, g.hidden), gemm_output(given_x, g, keep, g.gate),
+                     gemm_output(given_x, g, keep, g.up));
   launch(x.view.device, g);
   return results;
 }
@@ -165,9 +167,9 @@ py::object gated_gemm_backward(py::handle grad, py::handle w_down, py::handle gi
   g.w_down = down;
   g.gate = gate.view.data;
   g.up = up.view.data;
-  py::object results = py::make_tuple(gemm_output(grad, g, true, g.d_gate),
-                                      gemm_output(grad, g, true, g.d_up),
-                                      gemm_output(grad, g, rebuild, g.hidden));
+  py::object results =
+      py::make_tuple(gemm_output(grad, g, true, g.d_gate), gemm_output(grad, g, true, g.d_up),
+                     gemm_output(grad, g, rebuild, g.hidden));
   launch(x.view.device, g);
   return results;
 }

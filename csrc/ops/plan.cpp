@@ -74,7 +74,7 @@ py::object Plan::make_partial_sums(int role, py::handle gradient) {
   int64_t* strides = stride[role];
   for (int d = 0; d < ndim; ++d) final_stride[role - kGradients][d] = strides[d] / size_of(o.dtype);
 
-  const Block block = block_for(device, size[0]);
+  const Block block = block_for(device, problem.dtype, size[0]);
   int64_t shape[kMaxRank];  // outermost first
   std::reverse_copy(size, size + ndim, shape);
   if (strides[0] == 0) {

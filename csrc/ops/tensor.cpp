@@ -12,12 +12,18 @@ namespace {
 // These live as long as the process.
 struct {
   const DLPackExchangeAPI* exchange;
-  py::handle tensor_type, parameter_type, empty_like, new_empty, is_neg, float64, dtype_keyword;
+  py::handle tensor_type, parameter_type, empty_like, new_empty, is_neg, requires_grad, float64,
+      dtype_keyword;
 } torch;
 
 py::object checked(PyObject* result) {
   if (!result) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(result);
+}
+
+bool is_plain(py::handle object) {
+  const py::handle type = py::type::handle_of(object);
+  return type.is(torch.tensor_type) || type.is(torch.parameter_type);
 }
 
 bool describe(py::handle tensor, View& view) {
@@ -69,6 +75,7 @@ void import_torch() {
   torch.empty_like = keep(module.attr("empty_like"));
   torch.new_empty = keep(torch.tensor_type.attr("new_empty"));
   torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
+  torch.requires_grad = PyUnicode_InternFromString("requires_grad");
   torch.float64 = keep(module.attr("float64"));
   torch.dtype_keyword = keep(py::make_tuple("dtype"));
   torch.exchange = torch.tensor_type.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
@@ -82,6 +89,13 @@ void* current_stream(int device) {
   void* stream = nullptr;
   if (torch.exchange->current_work_stream(kDLCUDA, device, &stream)) throw py::error_already_set();
   return stream;
+}
+
+bool any_requires_grad(PyObject* const* objects, size_t count) {
+  return std::any_of(objects, objects + count, [](PyObject* object) {
+    return is_plain(object) &&
+           checked(PyObject_GetAttr(object, torch.requires_grad.ptr())).ptr() == Py_True;
+  });
 }
 
 py::object empty_like(py::handle tensor, View& view) {
@@ -111,9 +125,7 @@ View& View::operator=(const View& other) {
 
 bool View::read(py::handle tensor) {
   if (tensor.is_none()) return true;
-  const py::handle type = py::type::handle_of(tensor);
-  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return false;
-  if (!describe(tensor, *this)) return false;
+  if (!is_plain(tensor) || !describe(tensor, *this)) return false;
   // DLPack drops the bit by which PyTorch negates a view lazily.
   return checked(PyObject_CallOneArg(torch.is_neg.ptr(), tensor.ptr())).ptr() == Py_False;
 }

@@ -43,6 +43,8 @@ struct View {
 // Looks up what this file needs of PyTorch. Call it once, first.
 void import_torch();
 void* current_stream(int device);
+// Looks at the plain tensors among `objects`: the kernels decline all others anyway.
+bool any_requires_grad(PyObject* const* objects, size_t count);
 
 // New tensors, each with its view.
 py::object empty_like(py::handle tensor, View& view);

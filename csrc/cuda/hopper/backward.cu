@@ -1,0 +1,11 @@
+#include "backward.cuh"
+
+namespace glu::cuda {
+
+const char* gemm_backward(const GatedGemm& g, Queue queue) {
+  return g.dtype == DType::Float16
+             ? hopper::backward<Float16, hopper::PingPong, 128, 128>(g, queue)
+             : hopper::backward<BFloat16, hopper::PingPong, 128, 128>(g, queue);
+}
+
+}  // namespace glu::cuda
