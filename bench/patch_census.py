@@ -33,6 +33,7 @@ from glu_ext.nn import _watch
 
 WIDTH, HIDDEN, EXPERTS, TOKENS = 32, 48, 4, 16
 NOISE = 1e-12  # some gradients, such as that of a key's bias, are nothing but rounding
+FUSED = ("whole MLP", "gate only")
 CANDIDATE = re.compile(
     r"MLP|Mlp|FFN|Ffn|FeedForward|GLU|Glu|GatedAct|GatedACT|GatedLinear|Expert|Mo[Ee]$"
     r"|Merger|Projector|Adapter|Intermediate"
@@ -248,10 +249,7 @@ def census(families: list[str]) -> tuple[dict[str, str], list[str]]:
             if built is None:
                 unbuilt.append(name)
             for found, verdict in examine(*built) if built else ():
-                if (
-                    verdicts.get(found, "whole MLP") in ("whole MLP", "gate only")
-                    or verdict == "WRONG"
-                ):
+                if verdicts.get(found, FUSED[0]) in FUSED or verdict == "WRONG":
                     verdicts[found] = verdict  # a class keeps its worst verdict
     return verdicts, [name for name in unbuilt if name not in verdicts]
 
@@ -268,11 +266,11 @@ def main() -> int:
     if not verdicts:
         parser.error("found no gated class in those families")
     for name, verdict in verdicts.items():
-        if options.verbose or verdict not in ("whole MLP", "gate only"):
+        if options.verbose or verdict not in FUSED:
             print(f"{name}: {verdict}")
     if options.verbose:
         print("not built:", *unbuilt)
-    whole, gate, wrong = map(list(verdicts.values()).count, ("whole MLP", "gate only", "WRONG"))
+    whole, gate, wrong = map(list(verdicts.values()).count, (*FUSED, "WRONG"))
     print(
         f"transformers {transformers.__version__}: {whole + gate} of {len(verdicts)} gated classes "
         f"patched ({(whole + gate) / len(verdicts):.1%}; {whole} whole, {gate} gate only), "

@@ -127,7 +127,7 @@ def main(name: str) -> int:
         model = load(name, "auto", device)
     except (ImportError, OSError, ValueError) as error:
         hint = " (the `models` extra installs transformers)" * isinstance(error, ImportError)
-        print(f"cannot load {name}: {error}{hint}", file=sys.stderr)
+        print(f"cannot load {name} as a hub name or a folder: {error}{hint}", file=sys.stderr)
         return 2
     size = model.num_parameters()
     print(f"{name}: {type(model).__name__}, {size / 1e6:.0f}M parameters")

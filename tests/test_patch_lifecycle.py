@@ -75,6 +75,19 @@ def test_patching_twice_changes_nothing():
     assert list(map(type, patched)) == kinds
 
 
+def test_registry_of_subclasses_is_left_alone():
+    registry = []
+
+    class Registered(MLP):
+        def __init_subclass__(cls):
+            registry.append(cls)
+
+    module = Registered()
+    assert glu_ext.patch(module).patched == [""]
+    copy.deepcopy(module)
+    assert registry == []
+
+
 def test_shared_module_is_patched_once():
     module = MLP()
     stock, patched, report = twins(nn.Sequential(module, module))

@@ -1,8 +1,8 @@
 """The patcher on the models of transformers, timm and diffusers, and with their tools."""
 
 import copy
-import subprocess
-import sys
+import functools
+import importlib
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from tiny_models import CONFIGS, batch, timm_mlps, tiny
 from torch import nn
 
 import glu_ext
+from glu_ext.patch import _install, _runtime
 from glu_ext.reference.gating import ACTIVATIONS, ALIASES, Gating
 
 transformers = pytest.importorskip("transformers")
@@ -302,13 +303,22 @@ def test_real_weights_give_the_same_tokens(name, auto, layers):
     assert len(seen) >= layers
 
 
-def test_census_of_some_odd_families():
-    families = ["bitnet", "dbrx", "falcon_h1", "gemma3n", "jetmoe", "moshi"]
-    done = subprocess.run(
-        [sys.executable, "-m", "bench.patch_census", *families],
-        cwd=Path(__file__).parents[1],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "6 of 6 gated classes" in done.stdout
+@pytest.fixture
+def census(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1])
+    torch.set_default_dtype(torch.float64)
+    yield importlib.import_module("bench.patch_census").census
+    torch.set_default_dtype(torch.float32)
+
+
+def test_census_of_some_odd_families(census):
+    verdicts, _ = census(["bitnet", "dbrx", "falcon_h1", "gemma3n", "jetmoe", "moshi"])
+    assert len(verdicts) == 6
+    assert set(verdicts.values()) == {"whole MLP", "gate only"}
+
+
+def test_census_notices_a_wrong_patch(census, monkeypatch):
+    monkeypatch.setattr(_install, "_is_proved", lambda *_: True)
+    wrong = functools.partial(glu_ext.gated_mlp, gating="gelu")
+    monkeypatch.setattr(_runtime, "gated_mlp", lambda *args, **_: wrong(*args))
+    assert census(["gemma2"])[0] == {"Gemma2MLP": "WRONG"}

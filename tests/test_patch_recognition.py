@@ -393,6 +393,12 @@ class UsesSuper(MLP):
         return self.down(self.act(self.gate(x)) * self.up(x))
 
 
+@case()
+class LooksItsClassUp(MLP):
+    def forward(self, x):
+        return self.down(self.act(self.gate(x)) * self.up(x)) * {LooksItsClassUp: 2}[type(self)]
+
+
 @case("mlp", gated=True)
 class MaybeGated(MLP):
     def forward(self, x):
@@ -596,7 +602,7 @@ def test_odd_width_that_broadcasts():
 
 
 def test_gate_of_one_channel_broadcasts():
-    assert glu_ext.patch(MLP(gate=nn.Linear(8, 1))).patched == []
+    assert str(glu_ext.patch(MLP(gate=nn.Linear(8, 1)))) == "glu_ext found no gated MLP"
     stock, patched, _ = twins(MLP())
     stock.gate = nn.Linear(8, 1).double()
     patched.gate = copy.deepcopy(stock.gate)

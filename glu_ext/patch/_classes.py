@@ -16,9 +16,16 @@ from torch import nn
 MARK = "_glu_ext_plan"  # the attribute of our subclasses that holds their plan
 
 
+class _Unannounced:
+    """Keeps our subclasses out of the registries that ``__init_subclass__`` fills."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
 def subclass(base: type, members: Mapping[str, Any]) -> Any:
     names = {key: getattr(base, key) for key in ("__module__", "__qualname__", "__doc__")}
-    return type(base)(base.__name__, (base,), {**names, **members})
+    return type(base)(base.__name__, (_Unannounced, base), {**names, **members})
 
 
 def overriding(base: type, name: str, fused: FunctionType) -> Callable[..., Any]:
@@ -37,7 +44,7 @@ def overriding(base: type, name: str, fused: FunctionType) -> Callable[..., Any]
 def without_patch(kind: type) -> type:
     """``kind`` less our subclass, which another library may have subclassed in turn (FSDP does)."""
     if MARK in vars(kind):
-        return kind.__bases__[0]
+        return kind.__bases__[-1]
     if not hasattr(kind, MARK):
         return kind
     return rebased(kind, *map(without_patch, kind.__bases__))

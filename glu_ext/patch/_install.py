@@ -89,6 +89,8 @@ def find(module: nn.Module) -> _Findings:
         found.reasons += reasons
         if sites and _classes.is_bypassed(module, name):
             found.reasons.insert(0, f"its {name} has been replaced on the instance")
+        elif sites and method.uses_own_class():
+            found.reasons.insert(0, f"its {name} depends on the module's exact class")
         elif sites:
             found.sites[name] = (method, sites)
             found.absorbed += [x for site in sites for s in site.gate.members for x in s.followed]

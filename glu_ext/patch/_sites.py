@@ -193,7 +193,7 @@ def _gate_site(
     lines = _branches(inputs) if len(inputs) == 2 else [list(inputs)]
     if not readings or not (lines or _is_only_a_gate(method, members)):
         return None
-    if any(value.step and value.step.width == 1 for value in inputs):
+    if any(value.step and value.step.width == 1 for line in lines or () for value in line):
         return None  # one weight for each token, such as a shared expert gets
     found = []
     for order, gate, up, layout, dim in readings:
@@ -211,7 +211,8 @@ def _gate_site(
         ):
             raise Refusal("the gate overwrites a tensor that may be used elsewhere")
         return Site(block, region, *found[0][1:])
-    if lines and all(any(map(_is_projected, _ancestry(value))) for value in inputs):
+    projected = all(any(map(_is_projected, _ancestry(value))) for value in inputs)
+    if lines and projected and all(isinstance(factor, Term) for factor in output.arguments):
         strange = [v.step for v in inputs if v.step and v.step.kind in (Kind.MODULE, Kind.BARRIER)]
         detail = f": {strange[0].mystery}" if strange and strange[0].mystery else ""
         raise Refusal(f"no Gating is known to compute its gate{detail}")

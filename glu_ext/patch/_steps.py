@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,6 +18,7 @@ from torch import nn
 
 from ._flatten import COMPOUND, TEMPORARY, contains, is_path, names_in, own_variables
 from ._meaning import Known, Meaning, Opaque, Reader, bindings
+from ._source import body_of
 from ._terms import unknown
 
 _PRODUCTS = ("linear", "matmul", "mm", "bmm")
@@ -224,6 +226,12 @@ class Method:
             step.kind = Kind.PROJECTION
         elif method in _HARMLESS_METHODS or not calls:
             step.kind = Kind.HARMLESS
+
+    def uses_own_class(self) -> bool:
+        """Whether the method would notice a subclass, other than by a name, which is the same."""
+        text = "\n".join(map(ast.unparse, body_of(self.function.__code__) or ()))
+        own = rf"\b(type\({self.self_name}\)|{self.self_name}\.__class__)(?!\.__(qual)?name__)"
+        return re.search(own, text) is not None
 
     def is_read_after(self, block: Block, position: int, name: str) -> bool:
         """Whether some statement may read what ``name`` holds after the one at ``position``."""
