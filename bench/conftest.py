@@ -40,6 +40,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("rounds") < 1:
         raise pytest.UsageError(f"--rounds must be at least 1, got {config.getoption('rounds')}")
+    if isa := os.environ.get("ATEN_CPU_CAPABILITY"):
+        # Inductor's cache does not tell instruction sets apart, and the wrong code gives garbage.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(config.cache.mkdir(f"inductor-{isa}")))
     config.option.benchmark_quiet = True  # the report below takes the place of its tables
 
 

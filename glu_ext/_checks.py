@@ -156,7 +156,7 @@ def check_layer(layer: dict[str, Any], same_dtype: bool = True) -> None:
         shapes = ", ".join([f"{name} {tuple(tensor.shape)}" for name, tensor in given.items()])
         raise ValueError(
             f"these shapes do not fit together: {shapes}. For x (..., d_model), w_gate and w_up "
-            "must be (d_ff, d_model), w_down (d_out, d_ff), and a bias one value per row of its weight"
+            "must be (d_ff, d_model), w_down (d_out, d_ff), and a bias as long as its weight"
         )
 
 

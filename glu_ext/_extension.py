@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ._torch_private import constant_when_compiled
+
 _REBUILD = "run `pip install --no-build-isolation .` in glu_ext's source folder"
 
 
@@ -57,7 +59,7 @@ def _enable_card(index: int) -> bool:
     return not fault
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def has_kernels(device: torch.device) -> bool:
     """Whether native kernels run on ``device``. The meta device stands for any."""
     if kernels is None:

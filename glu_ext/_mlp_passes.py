@@ -16,6 +16,9 @@ _CPU_TILE = 512
 # A GPU needs many waves of blocks per launch: this many tokens, or hidden elements if more.
 _CUDA_TILE, _CUDA_TILE_ELEMENTS = 8192, 1 << 27
 
+# With a shorter main loop, the backward GEMM's heavy epilogue has too little to hide behind.
+_GEMM_BACKWARD_DEPTH = 2048
+
 
 class Layer(NamedTuple):
     """In the order that the operators and the gradients share."""
@@ -96,7 +99,7 @@ def backward(
         gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
 
     found = None
-    if _gemm_pays(rows, layer.w_down):
+    if _gemm_pays(rows, layer.w_down) and rows.shape[1] >= _GEMM_BACKWARD_DEPTH:
         found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need.w_down)
     if found is None:
         # The hidden tensor takes the place of its own gradient.

@@ -102,6 +102,11 @@ def _checked(arguments: Sequence[Any]) -> tuple[Operands, Gating, str | None, in
 
 
 def _gated_kernel(*arguments: Any) -> Tensor:
+    if kernels is not None:
+        gating = decode(*arguments[6:9])
+        result = kernels.gated(*arguments[:6], gating, *arguments[9:], None, False)
+        if result is not None:
+            return result
     operands, gating, layout, dim = _checked(arguments)
     return run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
 
@@ -111,9 +116,13 @@ def _gated_fake(*arguments: Any) -> Tensor:
 
 
 def _backward_kernel(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
-    operands, gating, layout, dim = _checked(arguments)
-    found = kernels.gated_backward(grad, tuple(needs), tuple(operands), gating, layout, dim, None)
-    return [gradient for gradient in accepted(found) if gradient is not None]
+    def run(operands: Operands, *options: Any) -> Any:
+        return kernels.gated_backward(grad, tuple(needs), operands, *options, None)
+
+    found = kernels and run(*_unflatten(arguments))
+    if found is None:
+        found = accepted(run(*_checked(arguments)))
+    return [gradient for gradient in found if gradient is not None]
 
 
 def _backward_fake(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from ._extension import kernels
+from ._ops import accepted
 from ._torch_private import cpu_has_fast_gemm, onednn_linear
 
 # Below this many multiplications, a product takes less time than oneDNN does to start one.
-_TINY = 1 << 19
-# Elements in a float32 panel of the left and the right operand. The right one stays in the cache,
-# and both are small enough for the allocator to reuse their memory.
-_LEFT_PANEL, _RIGHT_PANEL = 1 << 22, 1 << 19
+_TINY, _TINY_16_BIT = 1 << 20, 1 << 15
+# With a shorter sum the time goes into writing the result, which only `mm` can put on huge pages.
+_SHALLOW = 64
+# Elements in a float32 panel. A small one stays in the cache, which suits few tokens, and a large
+# one is still small enough for the allocator to reuse its memory.
+_SMALL_PANEL, _LARGE_PANEL = 1 << 19, 1 << 22
 # Fewer rows or columns than this leave a GEMM short of its full rate.
 _LEAST_SIDE = 256
 
@@ -26,41 +29,56 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """``a @ b + addend``. An addend of the result's shape is given up to become the result."""
-    (rows, depth), columns = a.shape, b.shape[1]
-    has_out = addend is not None and addend.ndim == 2
-    stock = not a.is_cpu or rows * depth * columns < _TINY or cpu_has_fast_gemm(a.dtype)
-    if (
-        not stock
-        and not has_out
-        and a.dtype == torch.float32
-        and a.is_contiguous()
-        and _is_dense(b)
-    ):
+    stock = _stock_is_best(a, b)
+    out = addend if addend is not None and addend.ndim == 2 else None
+    if not stock and out is None and _is_ready(a, True) and _is_ready(b, False):
         return onednn_linear(a, b.t(), addend)
-    out = addend if addend is not None and has_out else kernels.new_matrix(a, rows, columns)
+    if out is None:
+        out = kernels.new_matrix(a, a.shape[0], b.shape[1])
     if not stock:
         return _in_float32_panels(a, b, addend, out)
     return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
 
 
-def _is_dense(matrix: Tensor) -> bool:
-    """oneDNN is fifty times slower on any other matrix."""
-    return matrix.is_contiguous() or matrix.t().is_contiguous()
+def _stock_is_best(a: Tensor, b: Tensor) -> bool:
+    (rows, depth), dtype = a.shape, a.dtype
+    if not a.is_cpu or cpu_has_fast_gemm(dtype):
+        return True
+    if dtype == torch.float32:
+        return rows * depth * b.shape[1] < _TINY or depth < _SHALLOW
+    return rows * depth * b.shape[1] < _TINY_16_BIT
+
+
+def _is_ready(matrix: Tensor, by_rows: bool) -> bool:
+    """Whether oneDNN takes it as it is. On a slice it would be fifty times slower."""
+    dense = matrix.is_contiguous() or (not by_rows and matrix.t().is_contiguous())
+    return dense and matrix.dtype == torch.float32
+
+
+def _ready(matrix: Tensor, by_rows: bool) -> Tensor:
+    if _is_ready(matrix, by_rows):
+        return matrix
+    if not by_rows or matrix.stride(1) == 1:
+        return matrix.to(torch.float32, copy=True)
+    # The gate's kernel transposes on every thread, several times as fast as `contiguous`.
+    out = matrix.new_empty(matrix.shape, dtype=torch.float32)
+    one = out.new_ones(())
+    return accepted(kernels.gated(matrix, one, *[None] * 4, "identity", None, 1, out, True))
 
 
 def _in_float32_panels(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
-    height = even_share(a.shape[0], max(2 * _LEAST_SIDE, _LEFT_PANEL // a.shape[1]))
-    width = even_share(b.shape[1], max(_LEAST_SIDE, _RIGHT_PANEL // a.shape[1]))
-    if b.dtype == torch.float32 and _is_dense(b):
-        width = b.shape[1]
+    (total_rows, depth), width = a.shape, b.shape[1]
+    if not _is_ready(b, False):
+        panel = min(max(_SMALL_PANEL, a.numel()), _LARGE_PANEL)
+        width = even_share(width, max(_LEAST_SIDE, panel // depth))
+    height = even_share(total_rows, max(2 * _LEAST_SIDE, _LARGE_PANEL // max(depth, width)))
 
     def fill(rows: Tensor, block: tuple[slice, slice]) -> None:
-        columns = b[:, block[1]].float()
-        part = onednn_linear(rows, columns.t() if _is_dense(columns) else columns.clone().t())
+        part = onednn_linear(rows, _ready(b[:, block[1]], False).t())
         out[block] = part if addend is None else part.add_(addend.expand_as(out)[block])
 
-    for top in range(0, a.shape[0], height):
-        rows = a[top : top + height].float().contiguous()
+    for top in range(0, total_rows, height):
+        rows = _ready(a[top : top + height], True)
         for left in range(0, b.shape[1], width):
             fill(rows, (slice(top, top + height), slice(left, left + width)))
     return out

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The types that can be given to a custom operator: other subclasses would not know it.
@@ -25,6 +27,12 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _in_functorch = torch._C._are_functorch_transforms_active
 _in_jit_trace = torch._C._is_tracing
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """``torch.compiler.assume_constant_result``, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_plain_eager() -> bool:
@@ -50,7 +58,7 @@ def _only_sets_default_device() -> bool:
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 
 
-@torch.compiler.assume_constant_result
+@constant_when_compiled
 def _is_exporting() -> bool:
     """Kept from Dynamo, which before PyTorch 2.12 takes ``is_exporting()`` to be always true."""
     return torch.compiler.is_exporting()

@@ -18,6 +18,8 @@ from ._torch_private import are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
+# In a compiled graph, calling an operator takes as long as Inductor's code does on this many values.
+_TOO_SMALL_FOR_OPERATOR = 8192
 
 
 def gated(
@@ -91,12 +93,23 @@ def _with_beta(gating: Gating, beta: float) -> Gating:
 _cached_with_beta = functools.lru_cache(_with_beta)
 
 
+def _compiler_does_better(tensors: list[Tensor]) -> bool:
+    if not is_dynamo_compiling() or _backend.chosen is not None:
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    # With no guard, so a dynamic size never causes a second graph.
+    return all(
+        statically_known_true(tensor.numel() <= _TOO_SMALL_FOR_OPERATOR) for tensor in tensors
+    )
+
+
 def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
     tensors = [tensor for tensor in operands if tensor is not None]
     if any(is_dtensor(tensor) for tensor in tensors):
         return on_shards(lambda shards, d: _compute(shards, gating, None, d), operands, layout, dim)
     backend = _backend.backend_for(tensors)
-    if backend == "torch":
+    if backend == "torch" or _compiler_does_better(tensors):
         return _torch_form.gated(operands, gating, layout, dim)
     if backend == "reference":
         return _reference_backend.gated(operands, gating, layout, dim)

@@ -1,5 +1,9 @@
 """What the package assumes of PyTorch's private names, so that a new release fails here first."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -76,3 +80,10 @@ def test_onednn_takes_weights_in_either_order_and_can_be_switched_off():
         torch.testing.assert_close(private.onednn_linear(x, stored, bias), x @ weight.t() + bias)
     with torch.backends.mkldnn.flags(enabled=False):
         assert private.cpu_has_fast_gemm(torch.float32)
+
+
+def test_importing_leaves_dynamo_unloaded():
+    code = "import sys, glu_ext; sys.exit('torch._dynamo' in sys.modules)"
+    assert (
+        subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
+    )

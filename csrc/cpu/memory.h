@@ -75,31 +75,52 @@ struct Part {
   }
 };
 
-// Lane i of the result is lane Index(i) of a and b laid end to end.
-template <class E, int (*Index)(int), int... I>
-GLU_INLINE Bits shuffled(Two in, std::integer_sequence<int, I...>) {
-  using R = Register<E>;
-#ifdef __clang__
-  return Bits(__builtin_shufflevector(R(in.first), R(in.second), Index(I)...));
-#else
-  return Bits(__builtin_shuffle(R(in.first), R(in.second), R{Index(I)...}));
-#endif
-}
+template <int Size>
+using Unsigned =
+    std::conditional_t<Size == 2, uint16_t, std::conditional_t<Size == 4, uint32_t, uint64_t>>;
 
-template <class T>
+// Shuffles of two vectors of `Bytes`, laid end to end, with elements of the size of T.
+template <class T, int Bytes = kRegisterBytes>
 struct Pairs {
-  using E = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-  using Each = std::make_integer_sequence<int, kLanes<E>>;
+  typedef Unsigned<sizeof(T)> Vector __attribute__((vector_size(Bytes)));
+  static constexpr int kCount = Bytes / sizeof(T);
   static constexpr int even(int i) { return 2 * i; }
   static constexpr int odd(int i) { return 2 * i + 1; }
-  static constexpr int low(int i) { return i / 2 + i % 2 * kLanes<E>; }
-  static constexpr int high(int i) { return low(i) + kLanes<E> / 2; }
+  static constexpr int low(int i) { return i / 2 + i % 2 * kCount; }
+  static constexpr int high(int i) { return low(i) + kCount / 2; }
+
+  template <int (*Index)(int), class R, int... I>
+  static GLU_INLINE R pick(R a, R b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return R(__builtin_shufflevector(Vector(a), Vector(b), Index(I)...));
+#else
+    return R(__builtin_shuffle(Vector(a), Vector(b), Vector{Index(I)...}));
+#endif
+  }
+  template <int (*Index)(int), class R>
+  static GLU_INLINE R pick(R a, R b) {
+    return pick<Index>(a, b, std::make_integer_sequence<int, kCount>{});
+  }
 
   static GLU_INLINE Two unzip(Two in) {
-    return {shuffled<E, even>(in, Each{}), shuffled<E, odd>(in, Each{})};
+    return {pick<even>(in.first, in.second), pick<odd>(in.first, in.second)};
   }
   static GLU_INLINE Two zip(Two in) {
-    return {shuffled<E, low>(in, Each{}), shuffled<E, high>(in, Each{})};
+    return {pick<low>(in.first, in.second), pick<high>(in.first, in.second)};
+  }
+
+  // Transposes a square of kCount vectors. Each round of zips moves one bit of the index across.
+  static GLU_INLINE void transpose(const char* from, int64_t from_step, char* to, int64_t to_step) {
+    Vector rows[kCount], next[kCount];
+    unrolled<kCount>([&](int i) GLU_LAMBDA { std::memcpy(&rows[i], from + i * from_step, Bytes); });
+    unrolled<__builtin_ctz(kCount)>([&](int) GLU_LAMBDA {
+      unrolled<kCount / 2>([&](int i) GLU_LAMBDA {
+        next[2 * i] = pick<low>(rows[i], rows[i + kCount / 2]);
+        next[2 * i + 1] = pick<high>(rows[i], rows[i + kCount / 2]);
+      });
+      unrolled<kCount>([&](int i) GLU_LAMBDA { rows[i] = next[i]; });
+    });
+    unrolled<kCount>([&](int i) GLU_LAMBDA { std::memcpy(to + i * to_step, &rows[i], Bytes); });
   }
 };
 

@@ -17,24 +17,37 @@ struct Tile {
   }
 };
 
-// Copies a tile of elements of `Size` bytes. The inner loop is the one that is long, and dense in
-// memory if either is.
+// Copies a tile of elements of `Size` bytes.
 template <int Size>
 void copy(Tile tile, const char* from, const int64_t* from_stride, char* to,
           const int64_t* to_stride) {
-  constexpr int64_t kShort = 8;  // a loop below this costs more to start than to run
-  const bool transposes = (from_stride[1] == Size && from_stride[0] > Size) ||
-                          (to_stride[1] == Size && to_stride[0] > Size);
-  const int inner =
-      tile.columns < kShort ? tile.rows > tile.columns : transposes && tile.rows >= kShort;
-  const int outer = !inner;
   const int64_t sizes[] = {tile.columns, tile.rows};
+  using Square = Pairs<Unsigned<Size>, Size == 2 ? 16 : lesser(kRegisterBytes, 8 * Size)>;
+  if (tile.rows % Square::kCount == 0 && tile.columns % Square::kCount == 0) {
+    for (int d = 0; d < 2; ++d) {
+      if (from_stride[d] != Size || to_stride[!d] != Size) continue;
+      for (int64_t j = 0; j < sizes[!d]; j += Square::kCount) {
+        for (int64_t i = 0; i < sizes[d]; i += Square::kCount) {
+          Square::transpose(from + i * Size + j * from_stride[!d], from_stride[!d],
+                            to + j * Size + i * to_stride[d], to_stride[d]);
+        }
+      }
+      return;
+    }
+  }
+  constexpr int64_t kShort = 8;  // a loop below this costs more to start than to run
+  const int inner = tile.columns < kShort && tile.rows > tile.columns, outer = !inner;
   const int64_t count = sizes[inner], from_step = from_stride[inner], to_step = to_stride[inner];
   for (int64_t j = 0; j < sizes[outer]; ++j) {
     const char* source = from + j * from_stride[outer];
     char* target = to + j * to_stride[outer];
     if (from_step == Size && to_step == Size) {
-      std::memcpy(target, source, count * Size);
+      int64_t at = 0;
+      for (; at + kRegisterBytes <= count * Size; at += kRegisterBytes) {
+        Whole{}.store(target + at, 0, Whole{}.load(source + at, 0));
+      }
+      const Part rest{count * Size - at};
+      if (rest.bytes) rest.store(target + at, 0, rest.load(source + at, 0));
     } else if (from_step == 0 && to_step == Size) {
       char value[Size];
       std::memcpy(value, source, Size);

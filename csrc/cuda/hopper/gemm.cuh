@@ -109,6 +109,21 @@ struct Epilogue {
   }
 };
 
+// Where neither operand stays in the L2 cache, tiles are taken in bands this many clusters wide.
+// CUTLASS pads the grid to whole bands, so a band is as wide as wastes under 3%.
+inline int band_width(int64_t rows, int64_t columns, int64_t depth, int tile_rows,
+                      int tile_columns) {
+  constexpr int64_t kCachedBytes = 16 << 20;  // a third of an H100's
+  if (lesser(rows, columns) * depth * 2 <= kCachedBytes) return 1;
+  const auto area = [&](int band) {
+    return glu::ceil_div(rows, 2 * tile_rows * band) * glu::ceil_div(columns, tile_columns * band) *
+           band * band;
+  };
+  int band = 8;
+  while (area(band) > 1.03 * area(1)) band /= 2;
+  return band;
+}
+
 template <class Loop, class Finish>
 const char* launch(const GatedGemm& g, int64_t columns, const typename Loop::Arguments& operands,
                    const Finish& finish, Queue queue) {
@@ -123,9 +138,13 @@ const char* launch(const GatedGemm& g, int64_t columns, const typename Loop::Arg
     arguments.hw_info.device_id = queue.device;
     cudaDeviceGetAttribute(&arguments.hw_info.sm_count, cudaDevAttrMultiProcessorCount,
                            queue.device);
-    arguments.scheduler.max_swizzle_size = atoi(getenv("SWZ") ?: "4");
+    using Tile = typename Loop::TileShape;
     using Order = typename Kernel::TileScheduler::RasterOrderOptions;
-    arguments.scheduler.raster_order = Order(atoi(getenv("RAS") ?: "0"));
+    int band =
+        band_width(g.tokens, columns, g.inputs, cute::size<0>(Tile{}), cute::size<1>(Tile{}));
+    if (getenv("SWZ")) band = atoi(getenv("SWZ"));
+    arguments.scheduler.max_swizzle_size = band;
+    arguments.scheduler.raster_order = band > 1 ? Order::AlongN : Order::Heuristic;
     const typename Kernel::Params params = Kernel::to_underlying_arguments(arguments, nullptr);
 
     const auto kernel = cutlass::device_kernel<Kernel>;

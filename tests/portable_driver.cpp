@@ -1,0 +1,53 @@
+// Runs the portable kernels with no Python around them, so that an emulator can. Used by
+// test_arm.py. Arguments: the dtype's index, an activation, rows and columns. Input: gate, up and
+// grad. Output: out, d_gate and d_up from the staged and then the direct kernel; then grad[:5] @
+// up.T.
+#include <algorithm>
+#include <cstdio>
+#include <string>
+#include <vector>
+
+#include "../csrc/cpu/kernels.h"
+
+int main(int, char** argv) {
+  using namespace glu;
+  Problem p{};
+  p.dtype = DType(std::stoi(argv[1]));
+  for (int i = 0; i < math::Activations::size; ++i) {
+    math::Activations::with(i, [&](auto a) {
+      if (argv[2] == std::string(a.name)) p.gating.activation = i;
+    });
+  }
+  p.gating.narrow = {1, 0.01f, 1, INFINITY, INFINITY, INFINITY, -0.0f};
+  p.gating.wide = {1, 0.01, 1, INFINITY, INFINITY, INFINITY, -0.0};
+  const int64_t rows = std::stoi(argv[3]), columns = std::stoi(argv[4]), size = size_of(p.dtype);
+  p.ndim = 2, p.size[0] = columns, p.size[1] = rows;
+
+  const size_t bytes = rows * columns * size;
+  std::vector<char> memory(6 * bytes);
+  if (std::fread(memory.data(), 1, 3 * bytes, stdin) != 3 * bytes) return 1;
+  char* at = memory.data();
+  for (const int role : {+kGate, +kUp, +kGrad, +kOut, kGateGrad, kUpGrad}) {
+    p.operand[role] = {at, {size, columns * size}, p.dtype};
+    at += bytes;
+  }
+  char* results = p.operand[kOut].data;
+  const auto flush = [&](size_t count) {
+    std::fwrite(results, 1, count, stdout);
+    std::fill_n(results, count, 0);
+  };
+
+  const Block block = cpu::block_for(columns);
+  cpu::portable::staged(p, 0, ceil_div(rows, block.rows) * ceil_div(columns, block.columns));
+  flush(3 * bytes);
+  if (p.dtype == DType::Float64) return 0;
+  cpu::portable::direct(p, 0, rows * columns, false);
+  flush(3 * bytes);
+
+  Projection q{p.gating, p.dtype, 5, columns, rows};
+  q.x = {p.operand[kGrad].data, columns * size};
+  q.weight = {p.operand[kUp].data, columns * size};
+  q.out = {results, rows * size};
+  cpu::portable::project(q, 0, rows);
+  flush(5 * rows * size);
+}

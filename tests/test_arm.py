@@ -1,0 +1,48 @@
+"""The portable kernels as built for aarch64, with NEON, run under qemu-user."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from gate_checks import DTYPES, assert_accurate, assert_same_bits, each_dtype, randn
+
+from glu_ext.reference import ACTIVATIONS
+
+ROOT = Path(__file__).parents[1]
+COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+ROWS, COLUMNS = 257, 257
+pytestmark = pytest.mark.skipif(
+    not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
+    reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
+)
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    program = tmp_path_factory.mktemp("arm") / "driver"
+    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("direct", "staged", "project")]
+    flags = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-static"]
+    command = [COMPILER, *flags, "-DGLU_ISA=portable", ROOT / "tests/portable_driver.cpp", *sources]
+    subprocess.run([*command, "-o", program], check=True)
+    return program
+
+
+@each_dtype()
+def test_kernels_meet_the_contract(driver, dtype):
+    gate, up, grad = randn(3, ROWS, COLUMNS, dtype=dtype)
+    if dtype.itemsize == 2:
+        gate.view(-1)[:65536] = torch.arange(65536).to(torch.int16).view(dtype)
+    given = torch.stack([gate, up, grad]).view(torch.uint8).numpy().tobytes()
+    for activation in ACTIVATIONS:
+        arguments = [str(DTYPES.index(dtype)), activation, str(ROWS), str(COLUMNS)]
+        written = subprocess.check_output([EMULATOR, driver, *arguments], input=given)
+        parts = torch.frombuffer(bytearray(written), dtype=dtype).split(3 * gate.numel())
+        staged = dict(zip(("out", "gate", "up"), parts[0].view(3, ROWS, COLUMNS), strict=True))
+        assert_accurate(staged, gate, up, grad=grad, gating=activation)
+        if dtype != torch.float64:
+            assert_same_bits(parts[1], parts[0])
+            exact = (grad[:5].double() @ up.double().T).to(dtype)
+            tolerance = {"atol": 1e-4, "rtol": torch.finfo(dtype).eps}
+            torch.testing.assert_close(parts[2].view(5, ROWS), exact, **tolerance)
