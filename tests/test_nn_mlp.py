@@ -1,5 +1,6 @@
 import copy
 import pickle
+import runpy
 
 import numpy as np
 import pytest
@@ -352,6 +353,16 @@ def test_an_unusual_projection_is_called(fused, name, change):
     assert not is_plain_linear(getattr(mlp, name))
     assert_close(results(mlp, x), results(mlp, x, eager))
     assert not fused
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_a_forward_replaced_for_every_linear_is_called(monkeypatch):
+    mlp, x = layer(), tokens()
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * F.linear(x, self.weight))
+    assert_close(mlp(x), eager(mlp, x))
+    # And if that was done before the import.
+    fresh = runpy.run_module(is_plain_linear.__module__)
+    assert not fresh["is_plain_linear"](mlp.up_proj)
 
 
 def test_the_gate_stays_fused_when_projections_are_called(device):

@@ -7,6 +7,10 @@ from torch import Tensor, nn
 
 from .._torch_private import PLAIN_TYPES, parameters_if_unhooked
 
+# Some programs add LoRA by replacing ``nn.Linear.forward`` itself, before this import or after.
+_IS_STOCK = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+_STOCK_FORWARD = nn.Linear.forward if _IS_STOCK else None
+
 
 def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """Return ``(weight, bias)`` if calling ``module`` would do nothing but ``F.linear`` on them.
@@ -14,7 +18,8 @@ def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     Hooks, adapters and offloading come and go during a model's life, so ask on every call.
     """
     # A parametrization changes the class; accelerate sets ``forward`` on the instance.
-    if type(module) is not nn.Linear or "forward" in module.__dict__:
+    kind = type(module)
+    if kind is not nn.Linear or kind.forward is not _STOCK_FORWARD or "forward" in module.__dict__:
         return None
     parameters = parameters_if_unhooked(module)
     if parameters is None or "weight" not in parameters or "bias" not in parameters:
