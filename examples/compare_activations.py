@@ -168,7 +168,9 @@ def print_table(results: dict[str, Result], seeds: int) -> None:
         )
     print("Loss is in nats per byte. MB kept is what a step keeps for backward, weights aside.")
     if seeds > 1:
-        print(f"± is the standard deviation over {seeds} seeds; gaps of that size are noise.")
+        print(
+            f"± is the standard deviation over {seeds} seeds. Distrust a gap under three times it."
+        )
     else:
         print("One seed can't tell a difference from noise: use --seeds 3 or more.")
 
