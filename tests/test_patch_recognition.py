@@ -576,6 +576,11 @@ def test_hooked_activation_is_skipped_and_not_called():
     assert calls == []
 
 
+def test_linear_replaced_before_patching_is_named(monkeypatch):
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: F.linear(x, 2 * self.weight))
+    assert "its forward has been replaced" in glu_ext.patch(MLP()).skipped[""]
+
+
 def test_forward_replaced_on_the_instance_is_skipped():
     module = MLP()
     module.forward = torch.tanh

@@ -95,6 +95,6 @@ def mlp_agrees(module: nn.Module, fused: FusedMLP, written: Callable[..., Tensor
     with torch.no_grad():
         got = fused.run(twin, x)
         if got is None:
-            return False
+            raise RuntimeError("nn.Linear has a global hook, or its forward has been replaced")
         expected = written(twin, x)
     return bool(((got - expected).abs() <= 100 * _TOLERANCE * expected.abs().max()).all())
