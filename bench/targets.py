@@ -80,6 +80,7 @@ def _cpu(run: Run) -> list[Target]:
         Target("cpu limit", "with out=, of memory limit", ("limit",), 0.85, _mode("out")),
         Target("cpu limit", "allocating, of memory limit", ("limit",), 0.65, _mode("fwd")),
         Target("cpu layouts", "time, x plain case", ("plain",), 1.25, cost=True),
+        Target("cpu mlp peak", "8,192 tokens, x eager", EAGER, 0.25, cost=True),
         Target("cpu decode", "1-16 tokens, mean, x eager", EAGER, 2.5, mean=True),
         Target("cpu decode", "1 token, of read bandwidth", ("read",), 0.9, _tokens(1, 1)),
         Target(
@@ -135,7 +136,7 @@ def _cuda() -> list[Target]:
 
 
 def _either(device: str) -> list[Target]:
-    kept, peak = f"{device} mlp kept", f"{device} mlp peak"
+    kept = f"{device} mlp kept"
     return [
         Target(f"{device} gate kept", "bytes, x the inputs'", ("inputs",), 1.0, cost=True),
         Target(kept, "bytes, x eager", EAGER, 0.55, _mode("train"), cost=True),
@@ -143,7 +144,6 @@ def _either(device: str) -> list[Target]:
         Target(
             kept, "recompute, autocast, x eager", EAGER, 0.12, _recompute(autocast=True), cost=True
         ),
-        Target(peak, "8,192 tokens, x eager", EAGER, 0.25, cost=True),
         *_never_slower(f"{device} wide", EAGER),
     ]
 

@@ -38,7 +38,14 @@ MAIN = ["silu", "gelu", "gelu_tanh"]
 CPU_DTYPES = ["fp32", "bf16", "fp16"]
 CPU_SHAPES = ["1x2048", "1x11008", "16x4096", "128x4096", "512x3072", "2048x11008", "4096x14336"]
 CUDA_SHAPE, CUDA_LARGER = "4096x11008", "16384x14336"
-VARIANTS = [*LAYOUTS, "row_strided", "odd_width", "gpt_oss", "gpt_oss_interleaved"]
+VARIANTS = [
+    *LAYOUTS,
+    "row_strided",
+    "odd_width",
+    "odd_gate_first",
+    "gpt_oss",
+    "gpt_oss_interleaved",
+]
 # Tensors of the result's size that each mode must read or write.
 PASSES = {"fwd": 3, "out": 3, "bwd": 5, "train": 8}
 
@@ -134,8 +141,8 @@ def _layouts(race: Race, device: str, shape: str, variant: str, dtype: str, mode
     rows, width = sizes(shape)
     plain = case = Case(device, (rows, width), dtype, mode)
     gated, gating = glu_ext.gated, GPT_OSS if variant.startswith("gpt_oss") else "silu"
-    layout = variant.removeprefix("gpt_oss_")
-    if variant == "odd_width":
+    layout = variant.removeprefix("gpt_oss_").removeprefix("odd_")
+    if variant.startswith("odd_"):
         case = Case(device, (rows, width - 1), dtype, mode)
 
     def build() -> Call:

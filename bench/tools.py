@@ -124,4 +124,4 @@ def allocated(device: str, call: Call) -> tuple[int, int]:
 def kept_for_backward(device: str, function: Function, inputs: Sequence[Tensor]) -> int:
     """The bytes that the autograd graph alone keeps alive, inputs included, by whatever means."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    return allocated(device, lambda: function(*(leaf.clone() for leaf in leaves)).grad_fn)[0]
+    return allocated(device, lambda: function(*(leaf.clone() for leaf in leaves)).sum().grad_fn)[0]

@@ -16,9 +16,6 @@ _CPU_TILE = 512
 # A GPU needs many waves of blocks per launch: this many tokens, or hidden elements if more.
 _CUDA_TILE, _CUDA_TILE_ELEMENTS = 8192, 1 << 27
 
-# With a shorter main loop, the backward GEMM's heavy epilogue has too little to hide behind.
-_GEMM_BACKWARD_DEPTH = 2048
-
 
 class Layer(NamedTuple):
     """In the order that the operators and the gradients share."""
@@ -45,14 +42,9 @@ def _like(rows: Tensor, leading: Tensor) -> Tensor:
     return rows if leading.ndim == 2 else rows.view(*leading.shape[:-1], rows.shape[1]).detach()
 
 
-def _gemm_pays(x: Tensor, w_down: Tensor) -> bool:
-    """Whether to try the Hopper GEMM with the gate in its epilogue."""
-    return x.is_cuda and x.shape[0] * w_down.shape[1] >= 1 << 22
-
-
 def _hidden(x: Tensor, layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Any, Any]:
     """The hidden tensor, and ``gate`` and ``up`` if they are to be kept."""
-    if _gemm_pays(x, layer.w_down) and layer.b_gate is None and layer.b_up is None:
+    if x.is_cuda and layer.b_gate is None and layer.b_up is None:
         found = kernels.gated_gemm(x, layer.w_gate, layer.w_up, gating, keep)
         if found is not None:
             return found
@@ -99,7 +91,7 @@ def backward(
         gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
 
     found = None
-    if _gemm_pays(rows, layer.w_down) and rows.shape[1] >= _GEMM_BACKWARD_DEPTH:
+    if rows.is_cuda:
         found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need.w_down)
     if found is None:
         # The hidden tensor takes the place of its own gradient.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._extension import kernels
 from ._ops import accepted
-from ._torch_private import cpu_has_fast_gemm, onednn_linear
+from ._torch_private import cpu_has_fast_gemm, is_any_autocast_enabled, onednn_linear
 
 # Below this many multiplications, a product takes less time than oneDNN does to start one.
 _TINY, _TINY_16_BIT = 1 << 20, 1 << 15
@@ -29,6 +29,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """``a @ b + addend``. An addend of the result's shape is given up to become the result."""
+    if addend is None and not a.is_cpu and not is_any_autocast_enabled():
+        return torch.mm(a, b)
     stock = _stock_is_best(a, b)
     out = addend if addend is not None and addend.ndim == 2 else None
     if not stock and out is None and _is_ready(a, True) and _is_ready(b, False):

@@ -18,7 +18,7 @@ from ._torch_private import are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
-# In a compiled graph, calling an operator takes as long as Inductor's code does on this many values.
+# In a compiled graph, Inductor's code is through this many values before an operator has started.
 _TOO_SMALL_FOR_OPERATOR = 8192
 
 

@@ -6,7 +6,7 @@ takes PYTORCH_NO_CUDA_MEMORY_CACHING=1.
 
 import pytest
 import torch
-from gate_checks import assert_accurate, check, each_dtype, extras, pair, randn
+from gate_checks import assert_accurate, check, each_dtype, eager, extras, pair, randn, run
 from gatings import GATINGS
 from mlp_checks import BIASES, check_mlp, layer
 
@@ -70,3 +70,38 @@ def test_mlp(native, tokens, dtype):
 @each_dtype([torch.bfloat16, torch.float16])
 def test_mlp_with_many_tokens(cuda, dtype):
     check_mlp(layer(2056, 776, 3080, device=cuda, dtype=dtype))
+
+
+@each_dtype([torch.bfloat16, torch.float16])
+def test_the_mlps_own_kernels(cuda, dtype):
+    """With no library GEMM on the card, and ragged in every dimension."""
+    kernels, d_model, d_ff = glu_ext._C, 136, 1528
+    x, grad, w_down = (randn(*s, scale=0.2) for s in [(2040, d_model), (2056, 2056), (2056, 264)])
+    w_gate, w_up = randn(2, d_ff, d_model, scale=0.2)
+    gate, up = randn(2, 2056, 264)
+
+    def on_card(*tensors):
+        return [x.copy_(x.to(dtype)).to(cuda, dtype) for x in tensors]
+
+    def assert_close(got, expected):
+        for a, b in zip(got, expected, strict=True):
+            assert (a.cpu().float() - b).norm() < torch.finfo(dtype).eps * b.norm()
+
+    tokens, packed = on_card(x)[0], torch.stack(on_card(w_gate, w_up))
+    glu_ext.swiglu(tokens, tokens)  # the first call on a card enables its kernels
+    hidden = eager(x @ w_gate.T, x @ w_up.T)
+    for count in (3, 13):
+        got = kernels.mlp(tokens[:count], *packed, packed[0].T.contiguous(), *[None] * 3, "silu")
+        assert_close([got], [hidden[:count] @ w_gate])
+
+    if (
+        "hopper_gemm" not in glu_ext.build_info().cuda_routes
+        or torch.cuda.get_device_capability()[0] != 9
+    ):
+        pytest.skip("the rest needs Hopper and a build with CUTLASS")
+    for weights in (packed, list(packed.flip(0))[::-1]):  # either may come first in memory
+        got = kernels.gated_gemm(tokens, *weights, "silu", True)
+        assert_close(got, [hidden, x @ w_gate.T, x @ w_up.T])
+    got = kernels.gated_gemm_backward(*on_card(grad, w_down, gate, up), "silu", True)
+    expected = run(gate, up, grad=grad @ w_down, function=eager)
+    assert_close(got, [expected["gate"], expected["up"], expected["out"]])

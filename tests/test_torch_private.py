@@ -82,6 +82,13 @@ def test_onednn_takes_weights_in_either_order_and_can_be_switched_off():
         assert private.cpu_has_fast_gemm(torch.float32)
 
 
+def test_a_twin_has_other_children_and_leaves_the_module_alone():
+    module = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Identity())
+    twin = private.with_children(module, {"0": torch.nn.Identity()})
+    assert (twin(-torch.ones(())), module(-torch.ones(()))) == (-1, 0)
+    assert list(private.children(twin)) == ["0", "1"]
+
+
 def test_importing_leaves_dynamo_unloaded():
     code = "import sys, glu_ext; sys.exit('torch._dynamo' in sys.modules)"
     assert (

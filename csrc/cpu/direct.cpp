@@ -7,6 +7,11 @@ namespace {
 
 using math::Level;
 
+// A page: far enough to cover the latency of memory, also where the next row starts elsewhere.
+constexpr int64_t kAhead = 4096;
+// A thread's share of one operand, up to which all of them can stay in its L2 cache.
+constexpr int64_t kNearBytes = 128 << 10;
+
 // One row, or a piece of one. Pointers are null where the operand is absent.
 struct Run {
   const char *gate, *up, *grad;
@@ -14,6 +19,9 @@ struct Run {
   int64_t count;
   // All ones, or 0 for an input that is constant along the row and points at its copies.
   int64_t gate_moves, up_moves, grad_moves;
+  // From the end of this row of an input to the start of the next.
+  int64_t gate_gap, up_gap;
+  bool far;  // the inputs come from beyond the L2 cache
   bool pairs_in, pairs_out, limited, stream;
 };
 
@@ -57,6 +65,17 @@ struct Loop {
     step(run, c, at, Part{bytes});
   }
 
+  // The formulas are too long for the processor to run far enough ahead of them by itself.
+  static GLU_INLINE void prefetch(const Run& run, int64_t at, bool next_row) {
+    constexpr int64_t kStride = V::size * kSize;
+    const char* gate = run.gate + (run.pairs_in ? 2 * at : at) + (next_row ? run.gate_gap : 0);
+    const char* up = run.pairs_in ? gate + kStride : run.up + at + (next_row ? run.up_gap : 0);
+    for (int64_t line = 0; line < kStride; line += 64) {
+      __builtin_prefetch(gate + line), __builtin_prefetch(up + line);
+      if constexpr (Backward) __builtin_prefetch(run.grad + (at & run.grad_moves) + line);
+    }
+  }
+
   static void over(const Run& given, const math::Constants<float>& constants, int64_t head) {
     // Local copies, which no store can alias, stay in registers.
     const Run run = given;
@@ -65,7 +84,10 @@ struct Loop {
     const int64_t end = run.count * kSize;
     int64_t at = head;
     if (head) partial_step(given, constants, 0, head);
-    for (; at + kStride <= end; at += kStride) step(run, c, at, Whole{run.stream});
+    for (; at + kStride <= end; at += kStride) {
+      if (run.far) prefetch(run, at + kAhead, at + kAhead >= end);
+      step(run, c, at, Whole{run.stream});
+    }
     if (at < end) partial_step(given, constants, at, end - at);
   }
 };
@@ -107,6 +129,11 @@ void direct(const Problem& p, int64_t begin, int64_t end, bool stream) {
   };
   run.gate_moves = moves(kGate), run.up_moves = moves(kUp), run.grad_moves = moves(kGrad);
   run.limited = p.gating.level == Level::Limited;
+  const auto gap = [&](int role) {
+    return p.operand[role].stride[1] - p.size[0] * p.operand[role].stride[0];
+  };
+  run.gate_gap = gap(kGate), run.up_gap = gap(kUp);
+  run.far = run.gate_moves && run.up_moves && (end - begin) * size > kNearBytes;
   Bits copies[3][4];
   const auto repeat = [&](const char*& input, Bits(&to)[4]) {
     const uint32_t word = size == 2 ? *reinterpret_cast<const uint16_t*>(input) * 0x10001u

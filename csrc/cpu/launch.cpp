@@ -137,7 +137,7 @@ int64_t few_tokens(DType dtype) {
   library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
 #endif
   if (library_has_more) return 16;
-  return dtype == DType::Float32 ? 80 : dtype == DType::BFloat16 ? 128 : 256;
+  return dtype == DType::Float16 ? 256 : 80;
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

@@ -39,6 +39,17 @@ GLU_INLINE Bits part_of(Bits stored, int part) {
   return stored;
 }
 
+template <class T, class Access>
+GLU_INLINE Bits load_part(Access access, const char* from, int part) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, Float16> && std::is_same_v<Access, Whole>) {
+    // Converting straight from memory saves the shuffle that takes a register apart.
+    return Bits(_mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + part)));
+  }
+#endif
+  return part_of<T>(access.load(from, 0), part);
+}
+
 template <class T>
 GLU_INLINE Floats dot(Floats sum, Bits weights, Bits inputs) {
 #if defined(__AVX512BF16__)
@@ -79,7 +90,7 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
       unrolled<kParts<T>>([&](int part) GLU_LAMBDA {
         Bits w[kStreams];
         unrolled<kStreams>([&](int s) GLU_LAMBDA {
-          w[s] = part_of<T>(access.load(rows[s] + i * kRegisterBytes, 0), part);
+          w[s] = load_part<T>(access, rows[s] + i * kRegisterBytes, part);
         });
         unrolled<M>([&](int m) GLU_LAMBDA {
           Bits input = inputs[(i * kParts<T> + part) * M + m];

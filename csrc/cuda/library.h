@@ -11,6 +11,8 @@ GLU_INLINE constexpr Block block_for(DType dtype) { return {16 / size_of(dtype),
 
 // How far apart the gate's and up's weights may lie: the copy engine's strides have 40 bits.
 constexpr int64_t kMaxWeightDistance = int64_t{1} << 40;
+// A block's tile in the forward GEMM: the largest whose accumulators fit in the registers.
+constexpr int kForwardRows = 128, kForwardOutputs = 96;
 // The most tokens that `project` takes.
 constexpr int64_t kFewTokens = 16;
 
@@ -34,6 +36,7 @@ struct GatedGemm {
 // Which of the kernels run on a card.
 struct Routes {
   bool gate, few_tokens, hopper_gemm;
+  int multiprocessors;
 };
 
 // Each function returns null, or the text of the error.

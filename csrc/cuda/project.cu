@@ -10,6 +10,8 @@
 namespace glu::cuda {
 namespace {
 
+constexpr int kWarps = 8;   // they split the inputs among them
+constexpr int kLoads = 4;   // in flight per row and thread, so that a warp reads 256 bytes of a row
 constexpr int kChunk = 32;  // inputs per load of a warp
 
 struct Arguments {
@@ -47,9 +49,8 @@ __device__ __forceinline__ void multiply(float (&c)[4], uint4 a, uint2 b) {
 }
 
 // `Groups` counts eights of tokens.
-template <class T, bool Gated, int Groups, int kWarps, int kLoads>
-__global__ void __launch_bounds__(kWarps * 32, kLoads == 8 ? 1 : 16 / kWarps)
-    few_tokens(const __grid_constant__ Arguments a) {
+template <class T, bool Gated, int Groups>
+__global__ void __launch_bounds__(kWarps * 32, 2) few_tokens(const __grid_constant__ Arguments a) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, line = lane / 4, quarter = lane % 4;
   const int top_row = blockIdx.x * (Gated ? 8 : 16) + line, bottom_row = top_row + (Gated ? 0 : 8);
   // Rows and tokens past the end repeat the last, and their results are dropped.
@@ -111,26 +112,8 @@ __global__ void __launch_bounds__(kWarps * 32, kLoads == 8 ? 1 : 16 / kWarps)
 
 template <class T, bool Gated>
 void enqueue(const Arguments& a, cudaStream_t stream) {
-  const auto go = [&](auto w, auto l) {
-    const auto kernel =
-        a.tokens <= 8 ? few_tokens<T, Gated, 1, w(), l()> : few_tokens<T, Gated, 2, w(), l()>;
-    kernel<<<ceil_div(a.outputs, Gated ? 8 : 16), w() * 32, 0, stream>>>(a);
-  };
-  using I4 = std::integral_constant<int, 4>;
-  using I8 = std::integral_constant<int, 8>;
-  using I16 = std::integral_constant<int, 16>;
-  switch (atoi(getenv(Gated ? "GV" : "DV") ?: "0")) {
-    case 0:
-      return go(I8{}, I4{});
-    case 1:
-      return go(I4{}, I4{});
-    case 2:
-      return go(I16{}, I4{});
-    case 3:
-      return go(I4{}, I8{});
-    case 4:
-      return go(I8{}, I8{});
-  }
+  const auto kernel = a.tokens <= 8 ? few_tokens<T, Gated, 1> : few_tokens<T, Gated, 2>;
+  kernel<<<ceil_div(a.outputs, Gated ? 8 : 16), kWarps * 32, 0, stream>>>(a);
 }
 
 }  // namespace

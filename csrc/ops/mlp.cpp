@@ -86,6 +86,22 @@ bool prepare_gemm(cuda::GatedGemm& g, const Matrix& x, int64_t outputs, py::hand
   return g.gating.level == math::Level::Plain && outputs % 8 == 0 && x.stride >= 2 * x.columns;
 }
 
+// The forward GEMM saves passes over gate and up, but its large tiles leave part of the card idle
+// in the last wave. This weighs the two, and agrees with an H100 from 64 to 32,768 tokens.
+bool forward_gemm_pays(const cuda::GatedGemm& g, int device) {
+  constexpr double kSavedInputs = 400;  // the saved passes take as long as this much more depth
+  const int64_t clusters = routes_on(device).multiprocessors / 2, rows = 2 * cuda::kForwardRows;
+  const int64_t tiles = ceil_div(g.tokens, rows) * ceil_div(g.outputs, cuda::kForwardOutputs);
+  const double padded = ceil_div(tiles, clusters) * clusters * rows * cuda::kForwardOutputs;
+  return g.tokens * g.outputs * (1 + kSavedInputs / g.inputs) >= padded;
+}
+
+// The backward GEMM's epilogue is heavy. It pays behind a long main loop, and over many waves.
+bool backward_gemm_pays(const cuda::GatedGemm& g) {
+  if (getenv("FORCE")) return true;
+  return g.inputs >= 2048 && g.inputs <= 4096 && g.tokens >= 2048;
+}
+
 py::object gemm_output(py::handle like, const cuda::GatedGemm& g, bool wanted, char*& data) {
   if (!wanted) return py::none();
   const int64_t size[] = {g.tokens, g.outputs};
@@ -142,6 +158,7 @@ py::object gated_gemm(py::handle given_x, py::handle w_gate, py::handle w_up, py
   }
   const int64_t distance = std::abs(up.view.data - gate.view.data);
   if (distance == 0 || distance >= cuda::kMaxWeightDistance) return py::none();
+  if (!forward_gemm_pays(g, x.view.device)) return py::none();
   g.w_gate = gate;
   g.w_up = up;
   py::object results =
@@ -164,6 +181,7 @@ py::object gated_gemm_backward(py::handle grad, py::handle w_down, py::handle gi
     const bool fits = saved->rows == g.tokens && saved->columns == g.outputs;
     if (!fits || !saved->goes_with(x.view) || !saved->view.is_contiguous()) return py::none();
   }
+  if (!backward_gemm_pays(g)) return py::none();
   g.w_down = down;
   g.gate = gate.view.data;
   g.up = up.view.data;

@@ -62,10 +62,10 @@ struct Forward {
       e.template evaluate_as<A, math::Level::Plain, false>(gating.constants);
 
       const int column = fragment.tile_column * kSpans * 32 + F::column(span);
-      const bool inside = fragment.row(r) < tokens && column < outputs;
+      const bool inside = (fragment.row(r) < tokens) & (column < outputs);
+      const int64_t offset = (int64_t{fragment.row(r)} * outputs + column) * 2;
       const auto store = [&](char* to, const float (&values)[8]) {
-        const Pack<T, 8> pack = regrouped<T>(values);
-        if (inside) pack.store(to + (int64_t{fragment.row(r)} * outputs + column) * sizeof(T));
+        store_if(inside, to + offset, regrouped<T>(values));
       };
       store(hidden, e.out);
       if (gate) store(gate, e.gate), store(up, e.up);
@@ -73,9 +73,10 @@ struct Forward {
   }
 };
 
-template <class T, class Schedule, int M, int N>
+template <class T>
 const char* forward(const GatedGemm& g, Queue queue) {
-  using Loop = PairedMainloop<Mainloop<T, cutlass::layout::ColumnMajor, Schedule, M, N>>;
+  using Loop =
+      PairedMainloop<Mainloop<T, cutlass::layout::ColumnMajor, kForwardRows, 2 * kForwardOutputs>>;
   const auto elements = [](const char* data) { return reinterpret_cast<const Element<T>*>(data); };
   const typename Loop::Arguments operands{
       elements(g.x.data),

@@ -18,16 +18,14 @@ template <class T>
 using Element =
     std::conditional_t<std::is_same_v<T, BFloat16>, cutlass::bfloat16_t, cutlass::half_t>;
 
-// Two warp groups either share a tile, or take turns so that one's epilogue hides behind the
-// other's main loop.
-using Cooperative = cutlass::gemm::KernelTmaWarpSpecializedCooperative;
-using PingPong = cutlass::gemm::KernelTmaWarpSpecializedPingpong;
+// Two warp groups take turns, so that one's epilogue hides behind the other's main loop.
+using Schedule = cutlass::gemm::KernelTmaWarpSpecializedPingpong;
 
 // Two blocks along the tokens share a tile of weights, and each loads one half of it.
 using Cluster = cute::Shape<Int<2>, Int<1>, Int<1>>;
 constexpr int kDepth = 64;  // of a stage: one 128-byte swizzle of 16-bit elements
 
-template <class T, class WeightLayout, class Schedule, int M, int N>
+template <class T, class WeightLayout, int M, int N>
 using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Element<T>, cutlass::layout::RowMajor, 8,
     Element<T>, WeightLayout, 8, float, cute::Shape<Int<M>, Int<N>, Int<kDepth>>, Cluster,
@@ -75,6 +73,23 @@ __device__ __forceinline__ Pack<T, 8> regrouped(const float (&values)[8]) {
   return pack;
 }
 
+// Accesses under a predicate. A branch around each would stall the one warp that a scheduler has.
+template <class T>
+__device__ __forceinline__ void load_if(bool condition, const char* from, Pack<T, 8>& pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])
+      : "l"(from), "r"(int{condition}));
+}
+
+template <class T>
+__device__ __forceinline__ void store_if(bool condition, char* to, const Pack<T, 8>& pack) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+          pack.word[0]),
+      "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to), "r"(int{condition}));
+}
+
 // What CUTLASS asks of an epilogue, around `Finish::run<Activation>(fragment)`.
 template <class Finish>
 struct Epilogue {
@@ -119,7 +134,7 @@ inline int band_width(int64_t rows, int64_t columns, int64_t depth, int tile_row
     return glu::ceil_div(rows, 2 * tile_rows * band) * glu::ceil_div(columns, tile_columns * band) *
            band * band;
   };
-  int band = 8;
+  int band = depth <= 4096 && tile_columns > tile_rows ? 8 : 4;  // what then fits in the cache
   while (area(band) > 1.03 * area(1)) band /= 2;
   return band;
 }
@@ -140,9 +155,8 @@ const char* launch(const GatedGemm& g, int64_t columns, const typename Loop::Arg
                            queue.device);
     using Tile = typename Loop::TileShape;
     using Order = typename Kernel::TileScheduler::RasterOrderOptions;
-    int band =
+    const int band =
         band_width(g.tokens, columns, g.inputs, cute::size<0>(Tile{}), cute::size<1>(Tile{}));
-    if (getenv("SWZ")) band = atoi(getenv("SWZ"));
     arguments.scheduler.max_swizzle_size = band;
     arguments.scheduler.raster_order = band > 1 ? Order::AlongN : Order::Heuristic;
     const typename Kernel::Params params = Kernel::to_underlying_arguments(arguments, nullptr);
