@@ -17,7 +17,7 @@ from ._checks import check_layer, check_tensor
 from ._mlp_passes import Layer, as_rows
 from ._ops import GATING_SCHEMA, decode, encode, library, spread, wants_torch_form
 from ._torch_form import differentiable_gradients
-from ._torch_private import PLAIN_TYPES, bare_apply, is_plain_eager
+from ._torch_private import are_addressable, bare_apply, has_storage
 from .functional import gated
 from .reference.gating import Gating
 
@@ -100,39 +100,38 @@ def _save(ctx: Any, layer: Sequence[Any], gating: Gating, gate: Any, up: Any) ->
 def _gradients(ctx: Any, grad: Any, *of_kept: Any) -> Sequence[Tensor | None]:
     gate, up, *tensors = ctx.saved_tensors
     layer, needs, gating = Layer(*tensors), ctx.needs_input_grad[:7], ctx.gating
-    if gate is not None and any(extra is not None for extra in of_kept):
+    if gate is not None and not (of_kept[0] is of_kept[1] is None):
         return _differentiable(ctx, grad, of_kept, layer, gate, up)
     if grad is None:
         return [None] * len(layer)
+    if not torch.is_grad_enabled() and are_addressable([grad]) and has_storage(grad):
+        return _mlp_passes.backward(grad, needs, layer, gate, up, gating)
     if wants_torch_form(grad):
         if gate is not None:
             return _differentiable(ctx, grad, of_kept, layer, gate, up)
         return differentiable_gradients(lambda *t: unfused(Layer(*t), gating), layer, needs, grad)
-    if is_plain_eager() and type(grad) in PLAIN_TYPES:
-        return _mlp_passes.backward(grad, needs, layer, gate, up, gating)
     found = torch.ops.glu_ext.gated_mlp_backward(grad, needs, gate, up, *layer, *encode(gating))
     return spread(found, needs)
 
 
 def _differentiable(
     ctx: Any, grad: Any, of_kept: Sequence[Any], layer: Layer, gate: Tensor, up: Tensor
-) -> Layer:
+) -> list[Tensor | None]:
     """The gradients in PyTorch's operators. ``of_kept`` reach the saved ``gate`` and ``up``."""
     needs, gating = ctx.needs_input_grad[:7], ctx.gating
     rows = gate.new_zeros(len(gate), len(layer.w_down)) if grad is None else as_rows(grad)
     d_gate: Any
     d_up: Any
-    d_gate, d_up, d_w_down, d_b_down = differentiable_gradients(
+    d_gate, d_up, *of_down = differentiable_gradients(
         lambda g, u, weight, bias: linear(gated(g, u, gating=gating), weight, bias),
         (gate, up, layer.w_down, layer.b_down),
         (True, True, needs[3], needs[6]),
         rows,
     )
     d_gate, d_up = (d if e is None else d + e for d, e in zip((d_gate, d_up), of_kept, strict=True))
-    found = _mlp_passes.projection_gradients(
-        d_gate, d_up, needs, layer, ctx.leading, lambda a, b, c=0: a @ b + c
+    return _mlp_passes.all_gradients(
+        d_gate, d_up, of_down, needs, layer, ctx.leading, lambda a, b, c=0: a @ b + c
     )
-    return found._replace(w_down=d_w_down, b_down=d_b_down)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -11,10 +11,9 @@ from ._ops import accepted
 from ._products import even_share, linear, product
 from .reference.gating import Gating
 
-# Tokens per tile of inference. A CPU's GEMM is at its full rate from here on.
-_CPU_TILE = 512
-# A GPU needs many waves of blocks per launch: this many tokens, or hidden elements if more.
-_CUDA_TILE, _CUDA_TILE_ELEMENTS = 8192, 1 << 27
+# A tile of inference has this many tokens, or this many hidden elements if that is more. A CPU's
+# GEMM is at its full rate from there on, and a GPU's has many waves of blocks per launch.
+_CPU_TILE, _CUDA_TILE = (512, 1 << 19), (8192, 1 << 27)
 
 
 class Layer(NamedTuple):
@@ -55,13 +54,17 @@ def _hidden(x: Tensor, layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor
 
 
 def infer(layer: Layer, gating: Gating) -> Tensor:
-    """The result alone, in tiles of tokens so that the hidden tensor never exists whole."""
+    """The result alone."""
     result = kernels.mlp(*layer, gating)
-    if result is not None:
-        return result
+    return infer_in_tiles(layer, gating) if result is None else result
+
+
+def infer_in_tiles(layer: Layer, gating: Gating) -> Tensor:
+    """In tiles of tokens, so that the hidden tensor never exists whole."""
     x = as_rows(layer.x)
     tokens, (d_out, d_ff) = x.shape[0], layer.w_down.shape
-    most = _CPU_TILE if x.is_cpu else max(_CUDA_TILE, _CUDA_TILE_ELEMENTS // max(d_ff, 1))
+    least, elements = _CPU_TILE if x.is_cpu else _CUDA_TILE
+    most = max(least, elements // max(d_ff, 1))
 
     def through(rows: Tensor) -> Tensor:
         return linear(_hidden(rows, layer, gating, False)[0], layer.w_down, layer.b_down)
@@ -84,7 +87,7 @@ def backward(
     grad: Tensor, needs: Sequence[bool], layer: Layer, gate: Any, up: Any, gating: Gating
 ) -> list[Tensor | None]:
     """The gradients of the layer's tensors. Without ``gate`` and ``up``, it computes them again."""
-    need = Layer(*needs)  # type: ignore[arg-type]
+    need_w_down, need_b_down = needs[3], needs[6]
     rows = as_rows(grad).contiguous()
     if gate is None:
         x = as_rows(layer.x)
@@ -92,39 +95,43 @@ def backward(
 
     found = None
     if rows.is_cuda:
-        found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need.w_down)
+        found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need_w_down)
     if found is None:
         # The hidden tensor takes the place of its own gradient.
         d_hidden = product(rows, layer.w_down)
-        hidden = d_hidden if need.w_down else None
+        hidden = d_hidden if need_w_down else None
         found = kernels.gated_backward(d_hidden, (True, True), (gate, up), gating, None, 1, hidden)
         found = (*accepted(found), hidden)
         del d_hidden
     d_gate, d_up, hidden = found
-    d_w_down = product(rows.t(), hidden) if need.w_down else None
+    d_w_down = product(rows.t(), hidden) if need_w_down else None
     del found, hidden, gate, up
-    gradients = projection_gradients(d_gate, d_up, needs, layer, grad.shape[:-1], product)
-    return list(gradients._replace(w_down=d_w_down, b_down=rows.sum(0) if need.b_down else None))
+    of_down = d_w_down, rows.sum(0) if need_b_down else None
+    return all_gradients(d_gate, d_up, of_down, needs, layer, grad.shape[:-1], product)
 
 
-def projection_gradients(
+def all_gradients(
     d_gate: Tensor,
     d_up: Tensor,
+    of_down: Sequence[Tensor | None],
     needs: Sequence[bool],
     layer: Layer,
     leading: Sequence[int],
     multiply: Callable[..., Tensor],
-) -> Any:
-    """A Layer of the gradients that follow from those of ``gate`` and ``up``."""
-    need = Layer(*needs)  # type: ignore[arg-type]
-    found: dict[str, Any] = dict.fromkeys(Layer._fields)
-    if need.x:
+) -> list[Tensor | None]:
+    """A Layer's gradients, from those of ``gate``, ``up`` and the down projection's parameters."""
+    need_x, need_w_gate, need_w_up, _, need_b_gate, need_b_up, _ = needs
+    d_x = None
+    if need_x:
         d_x = multiply(d_up, layer.w_up, multiply(d_gate, layer.w_gate))
-        found["x"] = d_x.view(*leading, d_x.shape[1])
-    x = as_rows(layer.x) if need.w_gate or need.w_up else None
-    for weight, bias, d_branch in (("w_gate", "b_gate", d_gate), ("w_up", "b_up", d_up)):
-        if getattr(need, weight):
-            found[weight] = multiply(d_branch.t(), x)
-        if getattr(need, bias):
-            found[bias] = d_branch.sum(0)
-    return Layer(**found)
+        d_x = d_x if len(leading) == 1 else d_x.view(*leading, d_x.shape[1])
+    x = as_rows(layer.x) if need_w_gate or need_w_up else None
+    return [
+        d_x,
+        multiply(d_gate.t(), x) if need_w_gate else None,
+        multiply(d_up.t(), x) if need_w_up else None,
+        of_down[0],
+        d_gate.sum(0) if need_b_gate else None,
+        d_up.sum(0) if need_b_up else None,
+        of_down[1],
+    ]

@@ -14,6 +14,8 @@ from ._torch_private import cpu_has_fast_gemm, is_any_autocast_enabled, onednn_l
 _TINY, _TINY_16_BIT = 1 << 20, 1 << 15
 # With a shorter sum the time goes into writing the result, which only `mm` can put on huge pages.
 _SHALLOW = 64
+# Elements of a result from which huge pages come into it.
+_HUGE = 1 << 20
 # Elements in a float32 panel. A small one stays in the cache, which suits few tokens, and a large
 # one is still small enough for the allocator to reuse its memory.
 _SMALL_PANEL, _LARGE_PANEL = 1 << 19, 1 << 22
@@ -29,26 +31,29 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     """``a @ b + addend``. An addend of the result's shape is given up to become the result."""
-    if addend is None and not a.is_cpu and not is_any_autocast_enabled():
-        return torch.mm(a, b)
-    stock = _stock_is_best(a, b)
+    (rows, depth), columns = a.shape, b.shape[1]
     out = addend if addend is not None and addend.ndim == 2 else None
+    stock = not a.is_cpu or _stock_is_best(a.dtype, rows * depth * columns, depth)
+    if (
+        stock
+        and addend is None
+        and (not a.is_cpu or rows * columns < _HUGE)
+        and not is_any_autocast_enabled()
+    ):
+        return torch.mm(a, b)
     if not stock and out is None and _is_ready(a, True) and _is_ready(b, False):
         return onednn_linear(a, b.t(), addend)
     if out is None:
-        out = kernels.new_matrix(a, a.shape[0], b.shape[1])
+        out = kernels.new_matrix(a, rows, columns)
     if not stock:
         return _in_float32_panels(a, b, addend, out)
     return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
 
 
-def _stock_is_best(a: Tensor, b: Tensor) -> bool:
-    (rows, depth), dtype = a.shape, a.dtype
-    if not a.is_cpu or cpu_has_fast_gemm(dtype):
-        return True
-    if dtype == torch.float32:
-        return rows * depth * b.shape[1] < _TINY or depth < _SHALLOW
-    return rows * depth * b.shape[1] < _TINY_16_BIT
+def _stock_is_best(dtype: torch.dtype, multiplications: int, depth: int) -> bool:
+    if dtype is torch.float32:
+        return multiplications < _TINY or depth < _SHALLOW or cpu_has_fast_gemm(dtype)
+    return multiplications < _TINY_16_BIT or cpu_has_fast_gemm(dtype)
 
 
 def _is_ready(matrix: Tensor, by_rows: bool) -> bool:

@@ -50,22 +50,19 @@ def gated_mlp(
         b_down: ``(d_out,)``.
         recompute: Keep only ``x`` for the backward pass, which then repeats two of the products.
     """
-    # Decoding is one native call, which declines whatever is wrong or has many tokens.
-    if (
-        _backend.prefers_native
-        and is_plain_eager()
-        and not is_any_autocast_enabled()
-        and not (
-            is_grad_enabled()
-            and kernels.any_requires_grad(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
-        )
-    ):
-        result = kernels.mlp(x, w_gate, w_up, w_down, b_gate, b_up, b_down, gating)
-        if result is not None:
-            return result
+    given = x, w_gate, w_up, w_down, b_gate, b_up, b_down
+    # The extension accepts an ordinary layer in a tenth of the time that the checks below take.
+    if _backend.prefers_native and is_plain_eager() and not is_any_autocast_enabled():
+        if not (is_grad_enabled() and kernels.any_requires_grad(*given)):
+            result = kernels.mlp(*given, gating)
+            if result is not None:
+                return result
+            if kernels.is_layer(*given):
+                return _mlp_passes.infer_in_tiles(Layer(*given), as_gating(gating))
+        elif kernels.any_requires_grad(x, w_gate, w_up) and kernels.is_layer(*given):
+            return _mlp_ops.train(*given, as_gating(gating), not recompute)[0]
 
-    gating = as_gating(gating)
-    layer = Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
+    gating, layer = as_gating(gating), Layer(*given)
     cast_to = _autocast_dtype(x)
     check_layer(layer._asdict(), same_dtype=cast_to is None)
     tensors = [tensor for tensor in layer if tensor is not None]

@@ -129,10 +129,11 @@ void run(const Projection& p) {
 }
 
 int64_t few_tokens(DType dtype) {
-  if (dtype == DType::Float64) return 0;
+  const bool portable = chosen == &available.front();
+  if (portable && dtype == DType::Float64) return 0;
   // Past these counts a library's GEMM has earned back its repacking of the weights. It does so
   // early where it has wider registers than the portable kernel, or a matrix unit.
-  bool library_has_more = chosen == &available.front();
+  bool library_has_more = portable;
 #ifdef __x86_64__
   library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
 #endif

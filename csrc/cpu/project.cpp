@@ -33,6 +33,12 @@ constexpr bool kWidens = sizeof(T) == 2;
 template <class T>
 constexpr int kParts = kWidens<T> ? 2 : 1;
 
+// What sums of T are kept in.
+template <class T>
+using Wide = std::conditional_t<sizeof(T) == 8, double, float>;
+template <class T>
+using Sums = Register<Wide<T>>;
+
 template <class T>
 GLU_INLINE Bits part_of(Bits stored, int part) {
   if constexpr (kWidens<T>) return part ? widen(T{}, stored).second : widen(T{}, stored).first;
@@ -51,19 +57,20 @@ GLU_INLINE Bits load_part(Access access, const char* from, int part) {
 }
 
 template <class T>
-GLU_INLINE Floats dot(Floats sum, Bits weights, Bits inputs) {
+GLU_INLINE Sums<T> dot(Sums<T> sum, Bits weights, Bits inputs) {
 #if defined(__AVX512BF16__)
   if constexpr (std::is_same_v<T, BFloat16>) {
     return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(inputs));
   }
 #endif
-  return fused(Floats(weights), Floats(inputs), sum);
+  return fused(Sums<T>(weights), Sums<T>(inputs), sum);
 }
 
 // Adds neighbouring lanes: those of `a`, then those of `b`.
-GLU_INLINE Floats fold(Floats a, Floats b) {
-  const Two apart = Pairs<float>::unzip({Bits(a), Bits(b)});
-  return Floats(apart.first) + Floats(apart.second);
+template <class R>
+GLU_INLINE R fold(R a, R b) {
+  const Two apart = Pairs<std::decay_t<decltype(a[0])>>::unzip({Bits(a), Bits(b)});
+  return R(apart.first) + R(apart.second);
 }
 
 // Some rows of each stream, from one column on.
@@ -76,7 +83,7 @@ struct Tile {
 // it prefetches share `pass` of `passes` of each row of `next`.
 template <class T, int M>
 void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bits* inputs,
-              Floats (*sums)[kTileRows]) {
+              Sums<T> (*sums)[kTileRows]) {
   const int64_t whole = tile.bytes / kRegisterBytes, rest = tile.bytes % kRegisterBytes;
   const int64_t pace = ceil_div(next.bytes, passes * (whole + !whole));
   for (int r = 0; r < tile.rows; ++r) {
@@ -85,7 +92,7 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
       rows[s] = tile.row[r][s];
       ahead[s] = passes == 1 ? rows[s] + kAhead : next.row[r][s] + pass * pace * whole;
     });
-    Floats acc[M][kStreams] = {};
+    Sums<T> acc[M][kStreams] = {};
     const auto step = [&](auto access, int64_t i) GLU_LAMBDA {
       unrolled<kParts<T>>([&](int part) GLU_LAMBDA {
         Bits w[kStreams];
@@ -134,7 +141,7 @@ class Projector {
                                : even_share(row_bytes,
                                             kGroupBytes / kParts<T> / ceil_div(p.tokens, groups))),
         inputs(new Bits[registers * p.tokens]),
-        sums(new Floats[p.tokens][kTileRows]) {
+        sums(new Sums<T>[p.tokens][kTileRows]) {
     // Each group's tokens alternate, a register at a time, in the form that `dot` takes.
     for (int group = 0; group < groups; ++group) {
       const int64_t first = first_token(group), count = first_token(group + 1) - first;
@@ -164,11 +171,13 @@ class Projector {
   }
 
  private:
-  // A float for each row of a tile, stream by stream. With a gate, the second half is up's.
-  using Half = Lanes<float, kPanelRows / 2 / kLanes<float>>;
+  using S = Wide<T>;
+  static constexpr Precision P = sizeof(S) == 8 ? Precision::Double : Precision::Single;
+  // A sum for each row of a tile, stream by stream. With a gate, the second half is up's.
+  using Half = Lanes<S, kPanelRows / 2 / kLanes<S>>;
   struct Panel {
     Half first, second;
-    float* floats() { return reinterpret_cast<float*>(this); }
+    S* values() { return reinterpret_cast<S*>(this); }
   };
 
   // Splits `total` into equal pieces of whole cache lines, about `most` or less.
@@ -214,28 +223,32 @@ class Projector {
       if (bias)
         stored[i] = reinterpret_cast<const T*>(bias)[output(i / kTileRows, top + i % kTileRows)];
     }
-    to_floats<T>(reinterpret_cast<const char*>(stored), panel.floats(), kPanelRows);
+    if constexpr (sizeof(T) == 2) {
+      to_floats<T>(reinterpret_cast<const char*>(stored), panel.values(), kPanelRows);
+    } else {
+      std::memcpy(panel.values(), stored, sizeof stored);
+    }
     return panel;
   }
 
   Panel total(int64_t token) {
-    Floats* partial = sums[token];
-    for (int count = kTileRows; count * kLanes<float> > kPanelRows; count /= 2) {
+    Sums<T>* partial = sums[token];
+    for (int count = kTileRows; count * kLanes<S> > kPanelRows; count /= 2) {
       for (int i = 0; i < count / 2; ++i) partial[i] = fold(partial[2 * i], partial[2 * i + 1]);
     }
     // From row by row to stream by stream.
-    constexpr int kCount = kPanelRows / kLanes<float>;
+    constexpr int kCount = kPanelRows / kLanes<S>;
     Bits from[kCount], to[kCount];
     std::memcpy(to, partial, sizeof to);
     for (int streams = kStreams; streams > 1; streams /= 2) {
       std::memcpy(from, to, sizeof to);
       for (int i = 0; i < kCount / 2; ++i) {
-        const Two apart = Pairs<float>::unzip({from[2 * i], from[2 * i + 1]});
+        const Two apart = Pairs<S>::unzip({from[2 * i], from[2 * i + 1]});
         to[i] = apart.first, to[kCount / 2 + i] = apart.second;
       }
     }
     Panel panel;
-    std::memcpy(panel.floats(), to, sizeof panel);
+    std::memcpy(panel.values(), to, sizeof panel);
     return panel;
   }
 
@@ -247,13 +260,16 @@ class Projector {
       if (p.w_up.data) {
         const math::Inputs<Half> in{panel.first, panel.second};
         math::Activations::with(p.gating.activation, [&](auto a) {
-          panel.first = math::evaluate<decltype(a), Precision::Single, math::Level::Limited>(
-                            p.gating.narrow, in)
-                            .out;
+          panel.first =
+              math::evaluate<decltype(a), P, math::Level::Limited>(p.gating.constants<S>(), in).out;
         });
       }
       T stored[kPanelRows];
-      from_floats<T>(panel.floats(), reinterpret_cast<char*>(stored), kPanelRows);
+      if constexpr (sizeof(T) == 2) {
+        from_floats<T>(panel.values(), reinterpret_cast<char*>(stored), kPanelRows);
+      } else {
+        std::memcpy(stored, panel.values(), sizeof stored);
+      }
       for (int s = 0; s < runs; ++s) {
         const int64_t first = begin + s * length + top;
         const int64_t count = lesser(lesser(kTileRows, length - top), end - first);
@@ -273,14 +289,16 @@ class Projector {
   const int groups;
   const int64_t tile_bytes;
   const std::unique_ptr<Bits[]> inputs;
-  const std::unique_ptr<Floats[][kTileRows]> sums;
+  const std::unique_ptr<Sums<T>[][kTileRows]> sums;
 };
 
 }  // namespace
 
 void project(const Projection& p, int64_t begin, int64_t end) {
   with_type(p.dtype, [&](auto type) {
-    if constexpr (sizeof type <= 4) Projector<decltype(type)>(p, begin, end).run();
+    using T = decltype(type);
+    // A register must hold a sum for each stream, which `few_tokens` knows too.
+    if constexpr (kLanes<Wide<T>> >= kStreams) Projector<T>(p, begin, end).run();
   });
 }
 

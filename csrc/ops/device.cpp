@@ -58,6 +58,7 @@ void launch(int device, const Problem& p) {
 }
 
 void launch(int device, const Projection& p) {
+  if (p.tokens == 0) return;
   if (device == kCpu) return on_cpu(p, p.inputs * p.outputs);
   on_card(cuda_library->project, p, device);
 }

@@ -13,19 +13,19 @@ struct Matrix {
   int64_t rows = 1, columns = 0, stride = 0;
 
   bool read(py::handle tensor) {
-    if (!view.read(tensor) || !view.data || view.ndim == 0 || !has_kernels(view.device))
+    if (!view.read(tensor) || !view.present || view.ndim == 0 || !has_kernels(view.device))
       return false;
     columns = view.size[view.ndim - 1];
     stride = columns * size_of(view.dtype);
     if (columns > 1 && view.stride[view.ndim - 1] != size_of(view.dtype)) return false;
     for (int d = view.ndim - 2; d >= 0; rows *= view.size[d--]) {
-      if (view.size[d] == 1) continue;
+      if (view.size[d] == 1 || !view.numel()) continue;
       if (rows == 1) stride = view.stride[d];
       if (view.stride[d] != rows * stride) return false;
     }
     // The CUDA kernels count in 32 bits, and load 16 bytes at a time.
     const bool aligned = (reinterpret_cast<uintptr_t>(view.data) | stride | columns * 2) % 16 == 0;
-    return rows && columns && std::max(rows, columns) < 1 << 30 && (view.device == kCpu || aligned);
+    return columns && std::max(rows, columns) < 1 << 30 && (view.device == kCpu || aligned);
   }
 
   bool goes_with(const View& other) const {
@@ -33,7 +33,7 @@ struct Matrix {
   }
 
   bool read_weight(py::handle tensor, const Matrix& x, int64_t inputs) {
-    return read(tensor) && view.ndim == 2 && goes_with(x.view) && columns == inputs;
+    return read(tensor) && view.ndim == 2 && rows && goes_with(x.view) && columns == inputs;
   }
 
   operator Projection::Matrix() const { return {view.data, stride}; }
@@ -47,9 +47,26 @@ bool read_bias(py::handle tensor, const Matrix& weight, const char*& data) {
                            bias.size[0] == weight.rows && bias.is_contiguous());
 }
 
-bool is_few(const Matrix& x) {
+struct Layer {
+  Matrix x, gate, up, down;
+  const char *b_gate, *b_up, *b_down;
+
+  bool read(const py::handle (&given)[7]) {
+    return x.read(given[0]) && gate.read_weight(given[1], x, x.columns) &&
+           up.read_weight(given[2], x, x.columns) && up.rows == gate.rows &&
+           down.read_weight(given[3], x, gate.rows) && read_bias(given[4], gate, b_gate) &&
+           read_bias(given[5], up, b_up) && read_bias(given[6], down, b_down);
+  }
+};
+
+bool is_few(const Matrix& x, const Matrix& weight) {
   const View& v = x.view;
-  if (v.device == kCpu) return x.rows <= cpu::few_tokens(v.dtype);
+  if (v.device == kCpu) {
+    // So small a result is done before Python has got a library to start on it.
+    constexpr int64_t kSmallResult = 8192;
+    const int64_t most = cpu::few_tokens(v.dtype);
+    return x.rows <= most || (most && x.rows * weight.rows <= kSmallResult);
+  }
   return x.rows <= cuda::kFewTokens && size_of(v.dtype) == 2 && routes_on(v.device).few_tokens;
 }
 
@@ -76,7 +93,8 @@ py::object give_result(Projection& p, py::handle tensor, const Matrix& x) {
 // Fills in what the two directions share. False where cuBLAS and the fused gate are to serve.
 bool prepare_gemm(cuda::GatedGemm& g, const Matrix& x, int64_t outputs, py::handle gating) {
   const View& v = x.view;
-  if (v.device == kCpu || !routes_on(v.device).hopper_gemm || size_of(v.dtype) != 2) return false;
+  if (v.device == kCpu || !x.rows || !routes_on(v.device).hopper_gemm || size_of(v.dtype) != 2)
+    return false;
   g.gating = read_gating(gating);
   g.dtype = v.dtype;
   g.tokens = x.rows;
@@ -113,32 +131,34 @@ py::object gemm_output(py::handle like, const cuda::GatedGemm& g, bool wanted, c
 
 }  // namespace
 
-py::object mlp(py::handle given_x, py::handle w_gate, py::handle w_up, py::handle w_down,
+py::object is_layer(py::handle x, py::handle w_gate, py::handle w_up, py::handle w_down,
+                    py::handle b_gate, py::handle b_up, py::handle b_down) {
+  Layer layer;
+  return py::bool_(layer.read({x, w_gate, w_up, w_down, b_gate, b_up, b_down}));
+}
+
+py::object mlp(py::handle x, py::handle w_gate, py::handle w_up, py::handle w_down,
                py::handle b_gate, py::handle b_up, py::handle b_down, py::handle gating) {
-  Matrix x, gate, up, down;
-  if (!x.read(given_x) || !is_few(x) || !gate.read_weight(w_gate, x, x.columns) ||
-      !up.read_weight(w_up, x, x.columns) || up.rows != gate.rows ||
-      !down.read_weight(w_down, x, gate.rows)) {
+  Layer layer;
+  if (!layer.read({x, w_gate, w_up, w_down, b_gate, b_up, b_down}) || !is_few(layer.x, layer.gate))
     return py::none();
-  }
-  Projection first = projection(x, gate), second = projection(x, down);
-  first.w_up = up;
+  Projection first = projection(layer.x, layer.gate), second = projection(layer.x, layer.down);
   first.gating = read_gating(gating);
-  if (first.gating.level == math::Level::Full || !read_bias(b_gate, gate, first.bias) ||
-      !read_bias(b_up, up, first.b_up) || !read_bias(b_down, down, second.bias)) {
-    return py::none();
-  }
-  const py::object hidden = give_result(first, given_x, x);
-  launch(x.view.device, first);
+  if (first.gating.level == math::Level::Full) return py::none();
+  first.w_up = layer.up;
+  first.bias = layer.b_gate, first.b_up = layer.b_up, second.bias = layer.b_down;
+
+  const py::object hidden = give_result(first, x, layer.x);
+  launch(layer.x.view.device, first);
   second.x = first.out;
-  py::object result = give_result(second, given_x, x);
-  launch(x.view.device, second);
+  py::object result = give_result(second, x, layer.x);
+  launch(layer.x.view.device, second);
   return result;
 }
 
 py::object linear(py::handle given_x, py::handle given_weight, py::handle bias) {
   Matrix x, weight;
-  if (!x.read(given_x) || !is_few(x) || !weight.read_weight(given_weight, x, x.columns))
+  if (!x.read(given_x) || !weight.read_weight(given_weight, x, x.columns) || !is_few(x, weight))
     return py::none();
   Projection p = projection(x, weight);
   if (!read_bias(bias, weight, p.bias)) return py::none();

@@ -5,6 +5,10 @@
 
 namespace glu::ops {
 
+// True for an ordinary layer on a device with kernels, which then needs no other check.
+py::object is_layer(py::handle x, py::handle w_gate, py::handle w_up, py::handle w_down,
+                    py::handle b_gate, py::handle b_up, py::handle b_down);
+
 // The whole layer, for a few tokens.
 py::object mlp(py::handle x, py::handle w_gate, py::handle w_up, py::handle w_down,
                py::handle b_gate, py::handle b_up, py::handle b_down, py::handle gating);

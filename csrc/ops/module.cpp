@@ -59,6 +59,7 @@ PYBIND11_MODULE(_C, m) {
   def_direct<any_requires_grad>(m, "any_requires_grad");
   def_direct<gated>(m, "gated");
   def_direct<gated_backward>(m, "gated_backward");
+  def_direct<is_layer>(m, "is_layer");
   def_direct<mlp>(m, "mlp");
   def_direct<linear>(m, "linear");
   m.def("gated_gemm", gated_gemm);
