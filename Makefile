@@ -31,7 +31,7 @@ chart: .venv/ready
 
 # The kernels' tour and the fuzzing, on a build of its own with AddressSanitizer and UBSan.
 sanitize: .venv/ready
-	GLU_EXT_BUILD=cpu GLU_EXT_CXXFLAGS="-O1 -fsanitize=address,undefined -fno-sanitize-recover=all" \
+	GLU_EXT_BUILD=cpu GLU_EXT_CXXFLAGS="-Og -fsanitize=address,undefined -fno-sanitize-recover=all" \
 		$(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \

@@ -57,6 +57,15 @@ def test_every_gating_with_many_tokens(cuda, gating):
     check_mlp(tensors, gating=gating)
 
 
+@each_16_bit
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_a_deep_backward_product(cuda, activation, dtype):
+    """The sizes at which Hopper takes the gate's derivative into the GEMM."""
+    tensors = layer(4104, 256, 520, 3080, device=cuda, dtype=dtype)
+    check_mlp(tensors, gating=activation)
+    check_mlp(tensors, gating=activation, wanted=["x"])
+
+
 @pytest.mark.parametrize("tokens", [4, 2048])
 def test_packed_sliced_and_misaligned_tensors(cuda, tokens):
     tensors = layer(tokens, 768, 3072, device=cuda, dtype=torch.bfloat16)

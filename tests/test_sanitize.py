@@ -76,9 +76,9 @@ def test_mlp_with_many_tokens(cuda, dtype):
 def test_the_mlps_own_kernels(cuda, dtype):
     """With no library GEMM on the card, and ragged in every dimension."""
     kernels, d_model, d_ff = glu_ext._C, 136, 1528
-    x, grad, w_down = (randn(*s, scale=0.2) for s in [(2040, d_model), (2056, 2056), (2056, 264)])
+    x, grad, w_down = (randn(*s, scale=0.2) for s in [(2040, d_model), (4104, 3080), (3080, 136)])
     w_gate, w_up = randn(2, d_ff, d_model, scale=0.2)
-    gate, up = randn(2, 2056, 264)
+    gate, up = randn(2, 4104, 136)
 
     def on_card(*tensors):
         return [x.copy_(x.to(dtype)).to(cuda, dtype) for x in tensors]

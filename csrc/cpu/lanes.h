@@ -14,8 +14,6 @@
 #include <arm_neon.h>
 #endif
 
-#define GLU_LAMBDA __attribute__((always_inline))
-
 namespace glu::cpu::GLU_ISA {
 
 using math::Precision;

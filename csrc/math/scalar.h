@@ -6,10 +6,17 @@
 #include <cmath>
 #include <type_traits>
 
+// Instrumented code that is also all inlined takes ten times as long to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define GLU_LAMBDA
+#else
+#define GLU_LAMBDA __attribute__((always_inline))
+#endif
+
 #ifdef __CUDACC__
 #define GLU_INLINE __host__ __device__ __forceinline__
 #else
-#define GLU_INLINE inline __attribute__((always_inline))
+#define GLU_INLINE inline GLU_LAMBDA
 #endif
 
 namespace glu::math {

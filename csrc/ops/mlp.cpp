@@ -114,10 +114,10 @@ bool forward_gemm_pays(const cuda::GatedGemm& g, int device) {
   return g.tokens * g.outputs * (1 + kSavedInputs / g.inputs) >= padded;
 }
 
-// The backward GEMM's epilogue is heavy. It pays behind a long main loop, and over many waves.
+// The backward GEMM's epilogue is heavy, so it needs a long main loop to hide behind, and many
+// waves. Behind a longer one still, cuBLAS's larger tiles gain more than the epilogue saves.
 bool backward_gemm_pays(const cuda::GatedGemm& g) {
-  if (getenv("FORCE")) return true;
-  return g.inputs >= 2048 && g.inputs <= 4096 && g.tokens >= 2048;
+  return g.inputs > 3072 && g.inputs <= 4096 && g.tokens >= 4096;
 }
 
 py::object gemm_output(py::handle like, const cuda::GatedGemm& g, bool wanted, char*& data) {
