@@ -15,7 +15,7 @@ _TINY, _TINY_16_BIT = 1 << 20, 1 << 15
 # With a shorter sum the time goes into writing the result, which only `mm` can put on huge pages.
 _SHALLOW = 64
 # Elements of a result from which huge pages come into it.
-_HUGE = 1 << 20
+_HUGE = 1 << 22
 # Elements in a float32 panel. A small one stays in the cache, which suits few tokens, and a large
 # one is still small enough for the allocator to reuse its memory.
 _SMALL_PANEL, _LARGE_PANEL = 1 << 19, 1 << 22

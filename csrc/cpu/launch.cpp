@@ -38,6 +38,8 @@ constexpr int64_t kChunk = 256;
 constexpr int64_t kStreamingBytes = int64_t{48} << 20;
 // Narrower rows are faster several to a tile, in the staged kernel.
 constexpr int64_t kNarrow = 12;
+// From this size glibc maps fresh pages for every buffer. Below it, it mostly reuses warm ones.
+constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
 constexpr int64_t kHugePage = int64_t{2} << 20;
 
 struct Isa {
@@ -143,7 +145,7 @@ int64_t few_tokens(DType dtype) {
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
-  if (bytes < 2 * kHugePage) return;
+  if (bytes < kAlwaysMapped) return;
   const int64_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
   madvise(data + skip, (bytes - skip) / kHugePage * kHugePage, MADV_HUGEPAGE);  // only advice
 #endif
