@@ -10,10 +10,8 @@ struct Rows {
   int64_t stride;
 };
 
-constexpr int kWarp = 32;
-
 // Where `Aligned`, a thread takes neighbouring elements in one access. Otherwise it takes every
-// 32nd, so that each narrow access of a warp still covers one run of memory.
+// `threads_per_row`-th, so that each narrow access of a warp still covers one run of memory.
 template <class T, bool Backward, bool Aligned>
 struct Direct {
   static constexpr int N = 16 / sizeof(T);
@@ -26,17 +24,16 @@ struct Direct {
   NarrowGating gating;
   Rows gate, up, grad, out, d_gate, d_up;
   int64_t columns, threads_per_row, threads;
-  bool pairs_in, pairs_out, constant_grad, plain;
+  bool pairs_in, pairs_out, constant_grad;
 
   explicit Direct(const Problem& p)
       : gating(p.gating),
         columns(p.size[0]),
-        threads_per_row(Aligned ? ceil_div(columns, N) : ceil_div(columns, kWarp * N) * kWarp),
+        threads_per_row(ceil_div(columns, N)),
         threads(threads_per_row * p.size[1]),
         pairs_in(p.paired(kGate)),
         pairs_out(p.paired(kGateGrad)),
-        constant_grad(p.operand[kGrad].stride[0] == 0),
-        plain(p.gating.level == math::Level::Plain) {
+        constant_grad(p.operand[kGrad].stride[0] == 0) {
     const auto rows = [&](int role) {
       return Rows{p.operand[role].data, p.operand[role].stride[1]};
     };
@@ -47,52 +44,42 @@ struct Direct {
   GLU_INLINE void operator()(int64_t thread) const {
     const int64_t row = threads == threads_per_row ? 0 : thread / threads_per_row;
     const int64_t slot = thread - row * threads_per_row;
-    constexpr int kStep = Aligned ? 1 : kWarp;
-    const int64_t first = slot / kStep * kStep * N + slot % kStep;
-    const int count = lesser(N, ceil_div(columns - first, kStep));
-    if (count <= 0) return;
-    // The usual case has its own accesses, with no condition and with constant offsets.
-    const bool whole = Aligned && count == N, spaced = !Aligned && count == N;
+    const int64_t first = Aligned ? slot * N : slot, step = Aligned ? 1 : threads_per_row;
+    int count = N;
+    while (first + (count - 1) * step >= columns) --count;
+    const bool whole = Aligned && count == N;
     const auto at = [&](const Rows& o, int spread) {
       return o.data + row * o.stride + first * kSize * spread;
     };
     const auto load = [&](const Rows& o, int spread) {
-      if (whole) return P::load(at(o, 1));
-      if (spaced && spread == 1) return P::gather(at(o, 1), kStep * kSize, N);
-      return P::gather(at(o, spread), kStep * kSize * spread, count);
+      return whole ? P::load(at(o, 1)) : P::gather(at(o, spread), step * kSize * spread, count);
     };
     const auto store = [&](const Rows& o, int spread, const float (&values)[N]) {
-      const P pack = P::rounded(values);
-      if (whole) return pack.store(at(o, 1));
-      if (spaced && spread == 1) return pack.scatter(at(o, 1), kStep * kSize, N);
-      pack.scatter(at(o, spread), kStep * kSize * spread, count);
+      if (whole) return P::rounded(values).store(at(o, 1));
+      P::rounded(values).scatter(at(o, spread), step * kSize * spread, count);
     };
 
     Elements<float, N> e;
-    P g{}, u{}, incoming{};
-    // Each branch asks for all of its inputs before it uses any.
-    if ((whole || spaced) && !pairs_in && !(Backward && constant_grad)) {
-      if constexpr (Backward) incoming = load(grad, 1);
-      g = load(gate, 1), u = load(up, 1);
-    } else {
-      if constexpr (Backward) incoming = constant_grad ? P::repeat(at(grad, 0)) : load(grad, 1);
-      if (whole && pairs_in) {
-        const Pair both = Pair::load(at(gate, 2));
+    P incoming{};
+    if constexpr (Backward) incoming = constant_grad ? P::repeat(at(grad, 0)) : load(grad, 1);
+    if (whole && pairs_in) {
+      const Pair both = Pair::load(at(gate, 2));
 #pragma unroll
-        for (int i = 0; i < N; ++i) g.put(i, both[2 * i]), u.put(i, both[2 * i + 1]);
+      for (int i = 0; i < N; ++i) {
+        e.gate[i] = widen<float>(both[2 * i]), e.up[i] = widen<float>(both[2 * i + 1]);
+      }
+    } else {
+      P g, u;
+      if (whole) {  // one branch for both, so that the two loads are in flight together
+        g = P::load(at(gate, 1)), u = P::load(at(up, 1));
       } else {
         g = load(gate, 1 + pairs_in), u = load(up, 1 + pairs_in);
       }
+      g.widen_to(e.gate), u.widen_to(e.up);
     }
-    g.widen_to(e.gate), u.widen_to(e.up);
     if constexpr (Backward) incoming.widen_to(e.grad);
 
-    // The limits cost GELU 3% of the bandwidth, so the commonest case goes without.
-    if (Aligned && sizeof(T) == 2 && plain) {
-      e.template evaluate<math::Level::Plain, Backward>(gating.activation, gating.constants);
-    } else {
-      gating.apply<Backward>(e);
-    }
+    gating.apply<Backward>(e);
 
     if (!Backward || out.data) store(out, 1, e.out);
     if constexpr (Backward) {

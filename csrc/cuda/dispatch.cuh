@@ -12,8 +12,8 @@ void with_work_in_direction(const Problem& p, F&& f) {
     using T = decltype(type);
     if constexpr (sizeof(T) <= 4) {
       if (p.ndim == 2 && p.is_direct() && p.operand[kGate].stride[0] && p.operand[kUp].stride[0]) {
-        if (has_aligned_rows(p)) return f(Direct<T, Backward, true>(p));
-        if (p.size[0] >= kWarp) return f(Direct<T, Backward, false>(p));  // a warp to a row
+        return has_aligned_rows(p) ? f(Direct<T, Backward, true>(p))
+                                   : f(Direct<T, Backward, false>(p));
       }
     }
     f(General<sizeof(T), Backward>(p));

@@ -62,10 +62,10 @@ struct Forward {
       e.template evaluate_as<A, math::Level::Plain, false>(gating.constants);
 
       const int column = fragment.tile_column * kSpans * 32 + F::column(span);
-      const bool inside = (fragment.row(r) < tokens) & (column < outputs);
-      const int64_t offset = (int64_t{fragment.row(r)} * outputs + column) * 2;
+      const bool inside = fragment.row(r) < tokens && column < outputs;
       const auto store = [&](char* to, const float (&values)[8]) {
-        store_if(inside, to + offset, regrouped<T>(values));
+        const Pack<T, 8> pack = regrouped<T>(values);
+        if (inside) pack.store(to + (int64_t{fragment.row(r)} * outputs + column) * sizeof(T));
       };
       store(hidden, e.out);
       if (gate) store(gate, e.gate), store(up, e.up);

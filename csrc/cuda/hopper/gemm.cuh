@@ -73,23 +73,6 @@ __device__ __forceinline__ Pack<T, 8> regrouped(const float (&values)[8]) {
   return pack;
 }
 
-// Accesses under a predicate. A branch around each would stall the one warp that a scheduler has.
-template <class T>
-__device__ __forceinline__ void load_if(bool condition, const char* from, Pack<T, 8>& pack) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])
-      : "l"(from), "r"(int{condition}));
-}
-
-template <class T>
-__device__ __forceinline__ void store_if(bool condition, char* to, const Pack<T, 8>& pack) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(
-          pack.word[0]),
-      "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to), "r"(int{condition}));
-}
-
 // What CUTLASS asks of an epilogue, around `Finish::run<Activation>(fragment)`.
 template <class Finish>
 struct Epilogue {
