@@ -17,7 +17,7 @@ struct Direct {
   static constexpr int N = 16 / sizeof(T);
   static constexpr int64_t kSize = sizeof(T);
   // Threads on a multiprocessor, which sets the registers of each: the most that spill nothing.
-  static constexpr int kResident = Backward ? (Aligned ? 896 : 768) : 1280;
+  static constexpr int kResident = Backward ? (Aligned ? 896 : 640) : 1280;
   using P = Pack<T, N>;
   using Pair = Pack<T, 2 * N>;
 
