@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import glu_ext
 from glu_ext import Gating, reference
 from glu_ext.nn import GEGLUFFN, Gate, GatedMLP, SwiGLUFFN, _mlp
-from glu_ext.nn._projections import is_plain_linear
+from glu_ext.nn._projections import plain_weights
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 WEIGHTS = [f"{name}.weight" for name in PROJECTIONS]
@@ -348,9 +348,9 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_an_unusual_projection_is_called(fused, name, change):
     mlp, x = layer(bias=True), tokens(5)
-    assert is_plain_linear(getattr(mlp, name))
+    assert plain_weights(getattr(mlp, name)) is not None
     change(getattr(mlp, name))
-    assert not is_plain_linear(getattr(mlp, name))
+    assert plain_weights(getattr(mlp, name)) is None
     assert_close(results(mlp, x), results(mlp, x, eager))
     assert not fused
 
@@ -361,8 +361,8 @@ def test_a_forward_replaced_for_every_linear_is_called(monkeypatch):
     monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * F.linear(x, self.weight))
     assert_close(mlp(x), eager(mlp, x))
     # And if that was done before the import.
-    fresh = runpy.run_module(is_plain_linear.__module__)
-    assert not fresh["is_plain_linear"](mlp.up_proj)
+    fresh = runpy.run_module(plain_weights.__module__)
+    assert fresh["plain_weights"](mlp.up_proj) is None
 
 
 def test_the_gate_stays_fused_when_projections_are_called(device):

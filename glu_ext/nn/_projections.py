@@ -28,8 +28,3 @@ def plain_weights(module: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     if weight is None or type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
         return None
     return (weight, bias) if bias is None or type(bias) in PLAIN_TYPES else None
-
-
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether ``module`` is exactly an ``nn.Linear``, with plain tensors and no hooks."""
-    return plain_weights(module) is not None
