@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from glu_ext._timing import format_seconds
 
-from .results import OURS, Cell, Run, load
+from .results import OURS, PEERS, Cell, Run, load
 from .targets import targets
 
 WORST = 3  # cells named for each target
@@ -62,8 +62,8 @@ def summary(run: Run) -> Iterator[str]:
 
 
 def _worst_of_sweep(cells: list[Cell]) -> Iterator[str]:
-    ratios = sorted((ratio, cell.name) for cell in cells if (ratio := cell.ratio(["eager"])))
-    yield f"{cells[0].group}: the worst ratios to eager"
+    ratios = sorted((ratio, cell.name) for cell in cells if (ratio := cell.ratio(PEERS)))
+    yield f"{cells[0].group}: the worst ratios to plain PyTorch"
     yield from (f"  {ratio:.2f} {name}" for ratio, name in ratios[:WORST_OF_SWEEP])
 
 

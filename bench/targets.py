@@ -145,6 +145,7 @@ def _either(device: str) -> list[Target]:
             kept, "recompute, autocast, x eager", EAGER, 0.12, _recompute(autocast=True), cost=True
         ),
         *_never_slower(f"{device} wide", EAGER),
+        *_never_slower(f"{device} compiled wide", PEERS),
     ]
 
 
