@@ -39,7 +39,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 ISAS = {"portable": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
-PER_ISA = [f"csrc/cpu/{name}.cpp" for name in ("direct", "staged", "project", "table")]
+PER_ISA = [f"csrc/cpu/{name}.cpp" for name in ("direct", "shared", "staged", "project", "table")]
 # A cubin also runs on the later cards of its major version.
 DEFAULT_ARCHS = ["80", "90", "100", "120"]
 # Extra flags for the C++ compiler and the linker, which `make sanitize` sets.

@@ -120,12 +120,13 @@ struct Problem {
   // Whether the direct kernels apply: one dtype, gate and up alone, and rows that are dense or
   // paired. An input may be constant along a row.
   GLU_INLINE bool is_direct() const {
-    if (gating.level == math::Level::Full || dtype == DType::Float64) return false;
+    if (gating.level == math::Level::Full) return false;
     const bool pairs_in = paired(kGate), pairs_out = paired(kGateGrad);
     for (int role = 0; role < kRoles; ++role) {
       const Operand& o = operand[role];
       if (!o.data) continue;
-      if ((role >= kGateBias && role < kInputs) || o.dtype != dtype) return false;
+      if ((role >= kGateBias && role < kInputs) || o.dtype != dtype || o.sum != Sum::None)
+        return false;
       const bool in_pair = role < kInputs ? pairs_in : role >= kGradients && pairs_out;
       const bool constant = role < kOut && o.stride[0] == 0;
       if (o.stride[0] != size_of(dtype) && !in_pair && !constant) return false;

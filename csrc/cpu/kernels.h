@@ -13,28 +13,47 @@ constexpr int64_t kSumRows = 64;
 // Rows of weights per step of a projection: threads then share no cache line of the result.
 constexpr int64_t kPanelRows = 32;
 
-// The staged kernel's unit of work.
+// The unit of work of the shared and staged kernels.
 GLU_INLINE Block block_for(int64_t columns) {
   return {kTile, columns * kSumRows < kTile ? kTile / columns : kSumRows};
 }
 
+// Whether the plain formula has a gate that is the same along each row or down each column, and
+// otherwise one dtype and dense rows. An input may be constant along a row.
+GLU_INLINE bool shares_gate(const Problem& p) {
+  const Operand &gate = p.operand[kGate], &d_gate = p.operand[kGateGrad];
+  const bool per_row = gate.stride[0] == 0;
+  if (!per_row && (gate.stride[1] != 0 || p.size[1] == 1)) return false;
+  const Sum gate_sum = per_row ? Sum::Columns : Sum::Rows;
+  if (p.gating.level != math::Level::Plain || (d_gate.data && d_gate.sum != gate_sum)) return false;
+  for (int role = kUp; role < kRoles; ++role) {
+    const Operand& o = p.operand[role];
+    if (!o.data || role == kGateGrad) continue;
+    if ((role >= kGateBias && role < kInputs) || o.sum == gate_sum) return false;
+    const bool dense = o.stride[0] == size_of(p.dtype) || (role < kOut && o.stride[0] == 0);
+    if (o.sum == Sum::None && !(dense && o.dtype == p.dtype)) return false;
+  }
+  return true;
+}
+
 // Elements [begin, end) of a direct problem. `stream` writes around the cache.
 using DirectKernel = void(const Problem&, int64_t begin, int64_t end, bool stream);
-// Blocks [begin, end) of any problem.
-using StagedKernel = void(const Problem&, int64_t begin, int64_t end);
+// Blocks [begin, end): of any problem for `staged`, and of one that shares its gate for `shared`.
+using BlockKernel = void(const Problem&, int64_t begin, int64_t end);
 // Outputs [begin, end).
 using ProjectKernel = void(const Projection&, int64_t begin, int64_t end);
 
 struct Kernels {
   DirectKernel* direct;
-  StagedKernel* staged;
+  BlockKernel* shared;
+  BlockKernel* staged;
   ProjectKernel* project;
 };
 
 #ifdef GLU_ISA
 namespace GLU_ISA {
 DirectKernel direct;
-StagedKernel staged;
+BlockKernel shared, staged;
 ProjectKernel project;
 }  // namespace GLU_ISA
 #endif

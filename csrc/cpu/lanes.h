@@ -28,9 +28,9 @@ constexpr int kRegisterBytes = 16, kRegisters = 32;
 constexpr int kRegisterBytes = 16, kRegisters = 16;
 #endif
 
-template <class S>
+template <class S, int Bytes = kRegisterBytes>
 struct RegisterOf {
-  typedef S type __attribute__((vector_size(kRegisterBytes)));
+  typedef S type __attribute__((vector_size(Bytes)));
 };
 template <class S>
 using Register = typename RegisterOf<S>::type;
@@ -145,6 +145,27 @@ struct Lanes {
     return each([&](int i) GLU_LAMBDA { return floored(x.r[i], limit.r[i]); });
   }
 };
+
+// 0, 1, 2, ...
+template <class V>
+GLU_INLINE V lane_numbers() {
+  constexpr int kEach = sizeof(V::r[0]) / sizeof(V::r[0][0]);
+  V numbers;
+  unrolled<V::size>([&](int i) GLU_LAMBDA { numbers.r[i / kEach][i % kEach] = i; });
+  return numbers;
+}
+
+// Adds one half to the other until a single lane is left.
+template <int Bytes = kRegisterBytes>
+GLU_INLINE double sum_of_lanes(typename RegisterOf<double, Bytes>::type doubles) {
+  if constexpr (Bytes == 2 * sizeof(double)) {
+    return doubles[0] + doubles[1];
+  } else {
+    typename RegisterOf<double, Bytes / 2>::type halves[2];
+    std::memcpy(halves, &doubles, Bytes);
+    return sum_of_lanes<Bytes / 2>(halves[0] + halves[1]);
+  }
+}
 
 // 2^floor(t) times a polynomial in the fraction of t.
 template <Precision P, class S, int N>

@@ -108,7 +108,8 @@ void set_isa(const std::string& name) {
 void run(const Problem& p) {
   const Kernels& kernels = *chosen.load()->kernels;
   const int64_t count = p.size[0] * p.size[1] * p.planes();
-  if (p.size[0] >= kNarrow && p.is_direct()) {
+  const bool wide = p.size[0] >= kNarrow, shared = wide && shares_gate(p);
+  if (wide && !shared && p.is_direct()) {
     const int64_t passes = p.has(kGrad) ? 5 : 3;
     const bool stream = count * size_of(p.dtype) * passes > kStreamingBytes;
     return parallel_for(ceil_div(count, kChunk), kGrain / kChunk, [&](int64_t begin, int64_t end) {
@@ -118,8 +119,9 @@ void run(const Problem& p) {
   const Block block = block_for(p.size[0]);
   const int64_t blocks =
       ceil_div(p.size[0], block.columns) * ceil_div(p.size[1], block.rows) * p.planes();
-  parallel_for(blocks, ceil_div(kGrain / 2, count / blocks),
-               [&](int64_t begin, int64_t end) { kernels.staged(p, begin, end); });
+  parallel_for(blocks, ceil_div(kGrain / 2, count / blocks), [&](int64_t begin, int64_t end) {
+    (shared ? kernels.shared : kernels.staged)(p, begin, end);
+  });
 }
 
 void run(const Projection& p) {

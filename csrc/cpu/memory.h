@@ -82,7 +82,7 @@ using Unsigned =
 // Shuffles of two vectors of `Bytes`, laid end to end, with elements of the size of T.
 template <class T, int Bytes = kRegisterBytes>
 struct Pairs {
-  typedef Unsigned<sizeof(T)> Vector __attribute__((vector_size(Bytes)));
+  using Vector = typename RegisterOf<Unsigned<sizeof(T)>, Bytes>::type;
   static constexpr int kCount = Bytes / sizeof(T);
   static constexpr int even(int i) { return 2 * i; }
   static constexpr int odd(int i) { return 2 * i + 1; }
@@ -199,12 +199,20 @@ GLU_INLINE Bits narrow(Float16, Two in) {
 #endif
 }
 
-// Converts between N registers of floats and what they are stored as. The order of the lanes is
+// What arithmetic on T is done in.
+template <class T>
+using Wide = std::conditional_t<sizeof(T) == 8, double, float>;
+template <class T>
+constexpr Precision kPrecision = sizeof(T) == 8   ? Precision::Double
+                                 : sizeof(T) == 4 ? Precision::Single
+                                                  : Precision::Half;
+
+// Converts between N wide registers and what they are stored as. The order of the lanes is
 // `widen`'s, the same for every operand of one type.
 template <class T, int N>
 struct Stored {
-  static constexpr int kCount = N * sizeof(T) / sizeof(float);
-  using V = Lanes<float, N>;
+  static constexpr int kCount = N * sizeof(T) / sizeof(Wide<T>);
+  using V = Lanes<Wide<T>, N>;
   Bits r[kCount];
 
   template <class Access>
@@ -238,11 +246,11 @@ struct Stored {
     });
   }
 
-  GLU_INLINE V floats() const {
+  GLU_INLINE V widened() const {
     V v;
     unrolled<kCount>([&](int i) GLU_LAMBDA {
-      if constexpr (sizeof(T) == 4) {
-        v.r[i] = Floats(r[i]);
+      if constexpr (sizeof(T) >= 4) {
+        v.r[i] = Register<T>(r[i]);
       } else {
         const Two wide = widen(T{}, r[i]);
         v.r[2 * i] = Floats(wide.first);
@@ -255,7 +263,7 @@ struct Stored {
   static GLU_INLINE Stored rounded(V v) {
     Stored stored;
     unrolled<kCount>([&](int i) GLU_LAMBDA {
-      if constexpr (sizeof(T) == 4) {
+      if constexpr (sizeof(T) >= 4) {
         stored.r[i] = Bits(v.r[i]);
       } else {
         stored.r[i] = narrow(T{}, {Bits(v.r[2 * i]), Bits(v.r[2 * i + 1])});
@@ -265,42 +273,33 @@ struct Stored {
   }
 };
 
-// Converts `count` elements in order, and pads `to` with zeros to a multiple of two registers.
-template <class T>
-GLU_INLINE void to_floats(const char* from, float* to, int64_t count) {
-  using Step = Stored<T, 2>;
-  for (int64_t i = 0; i < count; i += Step::V::size) {
-    const char* at = from + i * sizeof(T);
-    const Part rest{(count - i) * int64_t{sizeof(T)}};
-    const auto v =
-        (count - i >= Step::V::size ? Step::load(Whole{}, at) : Step::load(rest, at)).floats();
-    Two wide{Bits(v.r[0]), Bits(v.r[1])};
-    if constexpr (std::is_same_v<T, BFloat16>) wide = Pairs<float>::zip(wide);
-    Whole{}.store(reinterpret_cast<char*>(to + i), 0, wide.first);
-    Whole{}.store(reinterpret_cast<char*>(to + i), 1, wide.second);
+// The same with the lanes in the order of memory, for operands that differ in type.
+template <class T, int N, class Access>
+GLU_INLINE Lanes<Wide<T>, N> load_in_order(Access access, const char* from) {
+  auto v = Stored<T, N>::load(access, from).widened();
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    unrolled<N / 2>([&](int i) GLU_LAMBDA {
+      const Two wide = Pairs<float>::zip({Bits(v.r[2 * i]), Bits(v.r[2 * i + 1])});
+      v.r[2 * i] = Floats(wide.first), v.r[2 * i + 1] = Floats(wide.second);
+    });
   }
+  return v;
 }
 
-// The reverse, from floats that are padded in that way.
-template <class T>
-GLU_INLINE void from_floats(const float* from, char* to, int64_t count) {
-  using Step = Stored<T, 2>;
-  for (int64_t i = 0; i < count; i += Step::V::size) {
-    const char* at = reinterpret_cast<const char*>(from + i);
-    Two wide{Whole{}.load(at, 0), Whole{}.load(at, 1)};
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      const auto plain_nan = [](Bits x) { return Floats(x) == Floats(x) ? x : splat(0x7fc00000u); };
-      wide = Pairs<float>::unzip({plain_nan(wide.first), plain_nan(wide.second)});
-    }
-    typename Step::V v;
-    v.r[0] = Floats(wide.first);
-    v.r[1] = Floats(wide.second);
-    const Step stored = Step::rounded(v);
-    if (count - i >= Step::V::size) {
-      stored.store(Whole{}, to + i * sizeof(T));
-    } else {
-      stored.store(Part{(count - i) * int64_t{sizeof(T)}}, to + i * sizeof(T));
-    }
+template <class T, int N, class Access>
+GLU_INLINE void store_in_order(Access access, char* to, Lanes<Wide<T>, N> v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    unrolled<N / 2>([&](int i) GLU_LAMBDA {
+      const Floats low = v.r[2 * i], high = v.r[2 * i + 1];
+#if defined(__AVX512BF16__)
+      access.store(to, i, Bits(_mm512_cvtne2ps_pbh(high, low)));
+#else
+      const auto plain_nan = [](Floats x) { return x == x ? Bits(x) : splat(0x7fc00000u); };
+      access.store(to, i, narrow(T{}, Pairs<float>::unzip({plain_nan(low), plain_nan(high)})));
+#endif
+    });
+  } else {
+    Stored<T, N>::rounded(v).store(access, to);
   }
 }
 

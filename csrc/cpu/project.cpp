@@ -7,7 +7,7 @@
 #include <memory>
 
 #include "kernels.h"
-#include "memory.h"
+#include "tiles.h"
 
 namespace glu::cpu::GLU_ISA {
 namespace {
@@ -33,9 +33,6 @@ constexpr bool kWidens = sizeof(T) == 2;
 template <class T>
 constexpr int kParts = kWidens<T> ? 2 : 1;
 
-// What sums of T are kept in.
-template <class T>
-using Wide = std::conditional_t<sizeof(T) == 8, double, float>;
 template <class T>
 using Sums = Register<Wide<T>>;
 
@@ -74,7 +71,7 @@ GLU_INLINE R fold(R a, R b) {
 }
 
 // Some rows of each stream, from one column on.
-struct Tile {
+struct Weights {
   const char* row[kTileRows][kStreams];
   int64_t rows, bytes;
 };
@@ -82,7 +79,7 @@ struct Tile {
 // Adds a tile times M tokens to `sums`, which has one register for each token and row. Meanwhile
 // it prefetches share `pass` of `passes` of each row of `next`.
 template <class T, int M>
-void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bits* inputs,
+void multiply(const Weights& tile, const Weights& next, int pass, int passes, const Bits* inputs,
               Sums<T> (*sums)[kTileRows]) {
   const int64_t whole = tile.bytes / kRegisterBytes, rest = tile.bytes % kRegisterBytes;
   const int64_t pace = ceil_div(next.bytes, passes * (whole + !whole));
@@ -157,11 +154,11 @@ class Projector {
   }
 
   void run() {
-    Tile next = tile_at(0, 0);
+    Weights next = tile_at(0, 0);
     for (int64_t top = 0; top < length; top += kTileRows) {
       std::memset(sums.get(), 0, p.tokens * sizeof sums[0]);
       for (int64_t at = 0; at < row_bytes; at += tile_bytes) {
-        const Tile tile = next;
+        const Weights tile = next;
         next = at + tile_bytes < row_bytes ? tile_at(top, at + tile_bytes)
                                            : tile_at(top + kTileRows, 0);
         add_tile(tile, next, at);
@@ -172,7 +169,7 @@ class Projector {
 
  private:
   using S = Wide<T>;
-  static constexpr Precision P = sizeof(S) == 8 ? Precision::Double : Precision::Single;
+  static constexpr Precision P = kPrecision<S>;
   // A sum for each row of a tile, stream by stream. With a gate, the second half is up's.
   using Half = Lanes<S, kPanelRows / 2 / kLanes<S>>;
   struct Panel {
@@ -192,8 +189,8 @@ class Projector {
     return lesser(begin + stream % runs * length + row, end - 1);
   }
 
-  Tile tile_at(int64_t top, int64_t at) const {
-    Tile tile;
+  Weights tile_at(int64_t top, int64_t at) const {
+    Weights tile;
     tile.rows = lesser(kTileRows, length - top);
     tile.bytes = lesser(tile_bytes, row_bytes - at);
     for (int s = 0; s < kStreams; ++s) {
@@ -204,7 +201,7 @@ class Projector {
     return tile;
   }
 
-  void add_tile(const Tile& tile, const Tile& next, int64_t at) {
+  void add_tile(const Weights& tile, const Weights& next, int64_t at) {
     for (int group = 0; group < groups; ++group) {
       const int64_t first = first_token(group), count = first_token(group + 1) - first;
       const Bits* x = &inputs[first * registers + at / kRegisterBytes * kParts<T> * count];
@@ -223,11 +220,7 @@ class Projector {
       if (bias)
         stored[i] = reinterpret_cast<const T*>(bias)[output(i / kTileRows, top + i % kTileRows)];
     }
-    if constexpr (sizeof(T) == 2) {
-      to_floats<T>(reinterpret_cast<const char*>(stored), panel.values(), kPanelRows);
-    } else {
-      std::memcpy(panel.values(), stored, sizeof stored);
-    }
+    convert<T, S>(stored, panel.values(), kPanelRows);
     return panel;
   }
 
@@ -265,11 +258,7 @@ class Projector {
         });
       }
       T stored[kPanelRows];
-      if constexpr (sizeof(T) == 2) {
-        from_floats<T>(panel.values(), reinterpret_cast<char*>(stored), kPanelRows);
-      } else {
-        std::memcpy(stored, panel.values(), sizeof stored);
-      }
+      convert<S, T>(panel.values(), stored, kPanelRows);
       for (int s = 0; s < runs; ++s) {
         const int64_t first = begin + s * length + top;
         const int64_t count = lesser(lesser(kTileRows, length - top), end - first);

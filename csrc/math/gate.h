@@ -21,7 +21,7 @@ struct Constants {
   bool up_sigmoid;
 };
 
-// The biases are already added. Only the full level reads `beta` and `row_scale`.
+// The biases are already added. Only the full level reads `beta`.
 template <class V>
 struct Inputs {
   V gate, up, grad = V(1), beta = V(1), row_scale = V(1);
@@ -72,16 +72,21 @@ GLU_INLINE Point<V> gate_branch(const Constants<S>& c, V gate, V beta) {
   }
 }
 
-// Slopes of 0 are multiplied in, never selected, so that a non-finite `grad` stays non-finite.
-template <class A, Precision P, Level L, class V, class S>
+// The product of the two branches, times `row_scale` where `Scaled`. Slopes of 0 are multiplied
+// in, never selected, so that a non-finite `grad` stays non-finite.
+template <bool Scaled, class V>
+GLU_INLINE Outputs<V> multiply(const Point<V>& a, const Point<V>& v, const Inputs<V>& in) {
+  const V product = a.value * v.value;
+  const V grad = Scaled ? in.grad * in.row_scale : in.grad;
+  const V d_a = grad * v.value;
+  return {Scaled ? product * in.row_scale : product, d_a * a.slope, grad * a.value * v.slope,
+          d_a * a.slope_by_beta, in.grad * product};
+}
+
+template <class A, Precision P, Level L, bool Scaled = L == Level::Full, class V, class S>
 GLU_INLINE Outputs<V> evaluate(const Constants<S>& c, const Inputs<V>& in) {
   const Point<V> a = gate_branch<A, P, L>(c, in.gate, in.beta);
-  const Point<V> v = up_branch<P, L>(c, in.up);
-  const V product = a.value * v.value;
-  const V grad = L == Level::Full ? in.grad * in.row_scale : in.grad;
-  const V d_a = grad * v.value;
-  return {L == Level::Full ? product * in.row_scale : product, d_a * a.slope,
-          grad * a.value * v.slope, d_a * a.slope_by_beta, in.grad * product};
+  return multiply<Scaled>(a, up_branch<P, L>(c, in.up), in);
 }
 
 }  // namespace glu::math
