@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import glu_ext
-from glu_ext._timing import format_seconds, medians
+from glu_ext._measure.timing import format_seconds, medians
 from glu_ext.nn import GatedMLP, TransformerBlock
 
 from .tools import kept_for_backward

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glu_ext._timing import Call
+from glu_ext._measure.timing import Call
 
 from .race import Builders
 from .tools import randn

@@ -17,8 +17,8 @@ import transformers
 from torch import Tensor
 
 import glu_ext
-from glu_ext._model_report import forward, generate, load, tokens_for, twin_of
-from glu_ext._timing import format_seconds, medians
+from glu_ext._measure.model_report import forward, generate, load, tokens_for, twin_of
+from glu_ext._measure.timing import format_seconds, medians
 
 from .tools import DTYPES, allocated
 

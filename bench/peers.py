@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glu_ext._baseline import Function, eager_mlp
-from glu_ext._timing import Call
+from glu_ext._measure.baseline import Function, eager_mlp
+from glu_ext._measure.timing import Call
 
 from .tools import compiled
 

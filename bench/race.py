@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from glu_ext._extension import kernels
-from glu_ext._timing import Call, sample, wall_clock
+from glu_ext._measure.timing import Call, sample, wall_clock
 
 from .results import OURS, PEERS, Cell
 from .tools import event_clock

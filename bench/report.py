@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from glu_ext._timing import format_seconds
+from glu_ext._measure.timing import format_seconds
 
 from .results import OURS, PEERS, Cell, Run, load
 from .targets import targets

@@ -99,6 +99,8 @@ def _cpu(run: Run) -> list[Target]:
         *_never_slower("cpu steps", EAGER),
         Target("cpu training", "of best GEMM rate", ("gemm",), 0.8),
         *_never_slower("cpu training", EAGER),
+        Target("cpu time growth", "at 10x, beyond pro rata", ("pro_rata",), 1.25, cost=True),
+        Target("cpu memory growth", "at 10x, beyond pro rata", ("pro_rata",), 1.0, cost=True),
         Target("cpu build", "clean build, of 4 minutes", ("budget",), 1.0, cost=True),
     ]
 

@@ -14,8 +14,8 @@ import torch._functorch.config
 from torch import Tensor
 
 import glu_ext
-from glu_ext._baseline import Function, eager_gate, step
-from glu_ext._timing import Call
+from glu_ext._measure.baseline import Function, eager_gate, step
+from glu_ext._measure.timing import Call
 from glu_ext.reference.gating import ACTIVATIONS, LAYOUTS
 
 from .peers import flashinfer_gate, liger_gate

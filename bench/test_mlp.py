@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 import glu_ext
-from glu_ext._baseline import Function, eager_mlp, step
-from glu_ext._timing import Call
+from glu_ext._measure.baseline import Function, eager_mlp, step
+from glu_ext._measure.timing import Call
 
 from . import peers
 from .limits import GEMM_FLOPS, gemm_ways, read_ways

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from glu_ext import gated
-from glu_ext._baseline import eager_gate
-from glu_ext.reference.gating import ACTIVATIONS
 
 from .race import Race
 from .tools import DEVICES, DTYPES, grid, randn, sizes
 from .wide import (
+    ACTIVATIONS,
     IMAGES,
     MODES,
     ON_CHANNELS,
@@ -54,9 +53,9 @@ def test_cpu_threads(race: Race, threads: str, shape: str, dtype: str, mode: str
     run(race, (gated, swiglu), [randn(sizes(shape), dtype, "cpu") for _ in range(2)])
 
 
-@grid(device=DEVICES, activation=ACTIVATIONS, dtype=list(DTYPES), mode=MODES)
+@grid(device=DEVICES, activation=list(ACTIVATIONS), dtype=list(DTYPES), mode=MODES)
 def test_activation(race: Race, device: str, activation: str, dtype: str, mode: str) -> None:
-    pair = gated_by(activation), eager_gate(activation)
+    pair = gated_by(activation), ACTIVATIONS[activation]
     run(race, pair, [randn(SHAPE, dtype, device) for _ in range(2)])
 
 
@@ -78,7 +77,7 @@ SCALES = {"denormal": (1e-39, 1), "tiny": (1e-20, 1e-20), "wide": (60, 1), "huge
 def test_values(
     race: Race, device: str, values: str, activation: str, dtype: str, mode: str
 ) -> None:
-    pair = gated_by(activation), eager_gate(activation)
+    pair = gated_by(activation), ACTIVATIONS[activation]
     run(race, pair, [randn(SHAPE, dtype, device, scale) for scale in SCALES[values]])
 
 

@@ -8,7 +8,7 @@ import torch
 
 import glu_ext
 from glu_ext import gated
-from glu_ext._baseline import eager_mlp
+from glu_ext._measure.baseline import eager_mlp
 
 from .race import Race
 from .tools import DEVICES, compiled, grid, randn, sizes

@@ -10,8 +10,8 @@ from torch import Tensor
 
 import glu_ext
 from glu_ext import nn
-from glu_ext._baseline import eager_mlp, step
-from glu_ext._model_report import twin_of
+from glu_ext._measure.baseline import eager_mlp, step
+from glu_ext._measure.model_report import twin_of
 
 from .race import Race
 from .tools import DEVICES, DTYPES, compiled, grid, randn, sizes

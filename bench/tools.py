@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from glu_ext import Gating
-from glu_ext._baseline import Function
-from glu_ext._timing import Call
+from glu_ext._measure.baseline import Function
+from glu_ext._measure.timing import Call
 
 DTYPES = {
     "fp32": torch.float32,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import glu_ext
 from glu_ext import Gating, gated
-from glu_ext._baseline import Function, eager_gate, step
+from glu_ext._measure.baseline import Function, eager_gate, step
 
 from .race import Race
 from .tools import GPT_OSS, randn
@@ -58,6 +58,26 @@ def layer_inputs(shape: Sequence[int], dtype: str, device: str) -> list[Tensor]:
     tokens, d_model, d_ff = shape
     shapes = [(tokens, d_model), (d_ff, d_model), (d_ff, d_model), (d_model, d_ff)]
     return [randn(each, dtype, device, each[1] ** -0.5) for each in shapes]
+
+
+# As users write them.
+ACTIVATIONS = {
+    **{
+        name: eager_gate(name)
+        for name in (
+            "silu",
+            "gelu",
+            "gelu_tanh",
+            "relu",
+            "relu6",
+            "leaky_relu",
+            "sigmoid",
+            "identity",
+        )
+    },
+    "quick_gelu": lambda gate, up: _swish(gate, up, 1.702),
+    "relu2": lambda gate, up: F.relu(gate).square() * up,
+}
 
 
 def channels_last(tensor: Tensor) -> Tensor:

@@ -17,9 +17,9 @@ from torch import Tensor
 
 import glu_ext
 from glu_ext import reference
-from glu_ext._baseline import Function, eager_gate, eager_mlp, step
-from glu_ext._self_check import as_array, relative_error
-from glu_ext._timing import format_seconds, medians
+from glu_ext._measure.baseline import Function, eager_gate, eager_mlp, step
+from glu_ext._measure.self_check import as_array, relative_error
+from glu_ext._measure.timing import format_seconds, medians
 
 TEXT = (
     "The lighthouse keeper, who had not spoken to anyone since the supply boat left in October, "

@@ -11,18 +11,26 @@ from torch import Tensor
 from ._operands import Operands, branches, result_dtype
 from .reference.gating import LAYOUTS, Gating
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
 _WHO_USES_WHICH = (
     "'gate_first' (vLLM, FlashInfer, Phi-3), 'gate_last' (F.glu, diffusers) or "
     "'interleaved' (gpt-oss: the gate at even positions)"
 )
 
 
+def gelu_named(approximate: str) -> str:
+    """The activation that a GEGLU's ``approximate`` stands for."""
+    if not isinstance(approximate, str) or approximate not in _GELUS:
+        raise ValueError(f"approximate must be 'none', 'tanh' or 'sigmoid', got {approximate!r}")
+    return _GELUS[approximate]
+
+
 def check_tensor(name: str, value: object) -> None:
     """``value`` must be a dense floating-point tensor."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.dtype not in _DTYPES:
+    if value.dtype not in DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, got {value.dtype}")
     if value.is_nested and value.layout != torch.jagged:
         raise TypeError(f"{name} is a strided nested tensor; make it with layout=torch.jagged")

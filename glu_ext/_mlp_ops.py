@@ -14,10 +14,21 @@ from torch.nn.functional import linear
 
 from . import _mlp_passes
 from ._checks import check_layer, check_tensor
+from ._extension import kernels
 from ._mlp_passes import Layer, as_rows
-from ._ops import GATING_SCHEMA, decode, encode, library, spread, wants_torch_form
+from ._ops import (
+    GATING_SCHEMA,
+    decode,
+    encode,
+    library,
+    needs_gradients,
+    register,
+    spread,
+    wants_torch_form,
+)
+from ._packed_weights import room_for_gradients
 from ._torch_form import differentiable_gradients
-from ._torch_private import are_addressable, bare_apply, has_storage
+from ._torch_private import are_addressable, bare_apply, below_autograd, has_storage, is_plain_eager
 from .functional import gated
 from .reference.gating import Gating
 
@@ -41,10 +52,10 @@ def unfused(layer: Layer, gating: Gating) -> Tensor:
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     layer, gating, keep = Layer(*arguments[:7]), decode(*arguments[7:10]), arguments[10]
-    check_layer(layer._asdict())
-    if keep:
-        return _mlp_passes.forward(layer, gating)
-    return _mlp_passes.infer(layer, gating), layer.x.new_empty(0), layer.x.new_empty(0)
+    if not (kernels and kernels.is_layer(*layer)):
+        check_layer(layer._asdict())
+    results = _mlp_passes.forward(layer, gating, keep)
+    return results if keep else (results[0], layer.x.new_empty(0), layer.x.new_empty(0))
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,7 +116,8 @@ def _gradients(ctx: Any, grad: Any, *of_kept: Any) -> Sequence[Tensor | None]:
     if grad is None:
         return [None] * len(layer)
     if not torch.is_grad_enabled() and are_addressable([grad]) and has_storage(grad):
-        return _mlp_passes.backward(grad, needs, layer, gate, up, gating)
+        room = room_for_gradients(layer.w_gate, layer.w_up)
+        return _mlp_passes.backward(grad, needs, layer, gate, up, gating, room)
     if wants_torch_form(grad):
         if gate is not None:
             return _differentiable(ctx, grad, of_kept, layer, gate, up)
@@ -130,44 +142,44 @@ def _differentiable(
     )
     d_gate, d_up = (d if e is None else d + e for d, e in zip((d_gate, d_up), of_kept, strict=True))
     return _mlp_passes.all_gradients(
-        d_gate, d_up, of_down, needs, layer, ctx.leading, lambda a, b, c=0: a @ b + c
+        d_gate, d_up, of_down, needs, layer, ctx.leading, lambda a, b, c=0, out=None: a @ b + c
     )
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    kept = output[1:] if inputs[10] else (None, None)
-    _save(ctx, inputs[:7], decode(*inputs[7:10]), *kept)
+def _operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if is_plain_eager() and kernels and kernels.is_layer(*arguments[:7]):
+        return _forward_kernel(*arguments)
+    with below_autograd():
+        return torch.ops.glu_ext.gated_mlp.default(*arguments)
 
 
-def _operator_backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-    return *_gradients(ctx, *grads), None, None, None, None
+def _forward_autograd(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if not needs_gradients(arguments[:7]):
+        return _operator(*arguments)
+    return train(*arguments[:7], decode(*arguments[7:10]), arguments[10], _through_operator)
 
 
-library.impl("gated_mlp", _forward_kernel, "CompositeExplicitAutograd")
-library.impl("gated_mlp_backward", _backward_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("glu_ext::gated_mlp", _forward_fake, lib=library)
-torch.library.register_fake("glu_ext::gated_mlp_backward", _backward_fake, lib=library)
-torch.library.register_autograd(
-    "glu_ext::gated_mlp", _operator_backward, setup_context=_setup_context, lib=library
-)
+def _through_operator(layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
+    return _operator(*layer, *encode(gating), keep)
+
+
+register("gated_mlp", _forward_kernel, _forward_fake, _forward_autograd)
+register("gated_mlp_backward", _backward_kernel, _backward_fake)
 
 
 class GatedMLPFunction(torch.autograd.Function):
-    """The operator without its cost. The arguments are a Layer's, the Gating and ``keep``."""
+    """The arguments are a Layer's, the Gating, ``keep`` and the function that computes them."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Any, Any, Any]:
-        layer, gating, keep = Layer(*arguments[:7]), arguments[7], arguments[8]
-        if keep:
-            result, gate, up = _mlp_passes.forward(layer, gating)
-        else:
-            result, gate, up = _mlp_passes.infer(layer, gating), None, None
-        _save(ctx, layer, gating, gate, up)
+        layer, (gating, keep, compute) = Layer(*arguments[:7]), arguments[7:]
+        result, gate, up = compute(layer, gating, keep)
+        _save(ctx, layer, gating, *((gate, up) if keep else (None, None)))
         return result, gate, up
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, *grads), None, None
+        return *_gradients(ctx, *grads), None, None, None
 
 
 train = bare_apply(GatedMLPFunction)

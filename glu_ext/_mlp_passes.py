@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._extension import kernels
@@ -26,6 +27,14 @@ class Layer(NamedTuple):
     b_gate: Tensor | None = None
     b_up: Tensor | None = None
     b_down: Tensor | None = None
+
+
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """What autocast would make of ``x`` and the weights in ``F.linear``, if it is on."""
+    if not isinstance(x, Tensor) or x.dtype == torch.float64 or x.is_meta:
+        return None
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -77,16 +86,27 @@ def infer_in_tiles(layer: Layer, gating: Gating) -> Tensor:
     return _like(result, layer.x)
 
 
-def forward(layer: Layer, gating: Gating) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and ``gate`` and ``up`` as matrices."""
+def forward(layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Any, Any]:
+    """The result, and ``gate`` and ``up`` as matrices if they are to be kept."""
+    if not keep:
+        return infer(layer, gating), None, None
     hidden, gate, up = _hidden(as_rows(layer.x), layer, gating, True)
     return _like(linear(hidden, layer.w_down, layer.b_down), layer.x), gate, up
 
 
 def backward(
-    grad: Tensor, needs: Sequence[bool], layer: Layer, gate: Any, up: Any, gating: Gating
+    grad: Tensor,
+    needs: Sequence[bool],
+    layer: Layer,
+    gate: Any,
+    up: Any,
+    gating: Gating,
+    room: Sequence[Any] = (None, None),
 ) -> list[Tensor | None]:
-    """The gradients of the layer's tensors. Without ``gate`` and ``up``, it computes them again."""
+    """The gradients of the layer's tensors. Without ``gate`` and ``up``, it computes them again.
+
+    ``room`` may say where those of ``w_gate`` and ``w_up`` go.
+    """
     need_w_down, need_b_down = needs[3], needs[6]
     rows = as_rows(grad).contiguous()
     if gate is None:
@@ -107,7 +127,7 @@ def backward(
     d_w_down = product(rows.t(), hidden) if need_w_down else None
     del found, hidden, gate, up
     of_down = d_w_down, rows.sum(0) if need_b_down else None
-    return all_gradients(d_gate, d_up, of_down, needs, layer, grad.shape[:-1], product)
+    return all_gradients(d_gate, d_up, of_down, needs, layer, grad.shape[:-1], product, room)
 
 
 def all_gradients(
@@ -118,6 +138,7 @@ def all_gradients(
     layer: Layer,
     leading: Sequence[int],
     multiply: Callable[..., Tensor],
+    room: Sequence[Any] = (None, None),
 ) -> list[Tensor | None]:
     """A Layer's gradients, from those of ``gate``, ``up`` and the down projection's parameters."""
     need_x, need_w_gate, need_w_up, _, need_b_gate, need_b_up, _ = needs
@@ -128,8 +149,8 @@ def all_gradients(
     x = as_rows(layer.x) if need_w_gate or need_w_up else None
     return [
         d_x,
-        multiply(d_gate.t(), x) if need_w_gate else None,
-        multiply(d_up.t(), x) if need_w_up else None,
+        multiply(d_gate.t(), x, out=room[0]) if need_w_gate else None,
+        multiply(d_up.t(), x, out=room[1]) if need_w_up else None,
         of_down[0],
         d_gate.sum(0) if need_b_gate else None,
         d_up.sum(0) if need_b_up else None,

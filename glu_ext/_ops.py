@@ -15,6 +15,7 @@ from ._operands import Operands, empty_result
 from ._torch_private import (
     OPERATOR_TYPES,
     bare_apply,
+    below_autograd,
     has_storage,
     is_plain_eager,
     needs_standard_operators,
@@ -45,6 +46,22 @@ library.define(
     f"gated_backward(Tensor grad, bool[] needs, {_SCHEMA}) -> Tensor[]",
     tags=torch.Tag.pt2_compliant_tag,
 )
+
+
+def register(name: str, kernel: Any, fake: Any, autograd: Any = None) -> None:
+    """Implements an operator. ``autograd`` calls the kernel itself when nothing else is in the way.
+
+    A compiled graph then crosses the dispatcher once per call, where `register_autograd` would
+    cross it twice, at 5 µs each.
+    """
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"glu_ext::{name}", fake, lib=library)
+    if autograd is not None:
+        library.impl(name, autograd, "Autograd")
+
+
+def needs_gradients(tensors: Sequence[Tensor | None]) -> bool:
+    return is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def encode(gating: Gating) -> tuple[str, str, list[float]]:
@@ -89,24 +106,22 @@ def accepted(result: Any) -> Any:
     return result
 
 
-def _unflatten(arguments: Sequence[Any]) -> tuple[Operands, Gating, str | None, int]:
-    return Operands(*arguments[:6]), decode(*arguments[6:9]), arguments[9], arguments[10]
-
-
 def _checked(arguments: Sequence[Any]) -> tuple[Operands, Gating, str | None, int]:
-    operands, gating, layout, dim = _unflatten(arguments)
-    operands = checked_operands(operands, gating, layout, dim)
+    gating, (layout, dim) = decode(*arguments[6:9]), arguments[9:]
+    operands = checked_operands(Operands(*arguments[:6]), gating, layout, dim)
     if not has_kernels(operands.gate.device):
         raise RuntimeError(f"glu_ext was built with no kernels for {operands.gate.device}")
     return operands, gating, layout, dim
 
 
+def _attempt(arguments: Sequence[Any]) -> Tensor | None:
+    gating = decode(*arguments[6:9])
+    return kernels and kernels.gated(*arguments[:6], gating, *arguments[9:], None, False)
+
+
 def _gated_kernel(*arguments: Any) -> Tensor:
-    if kernels is not None:
-        gating = decode(*arguments[6:9])
-        result = kernels.gated(*arguments[:6], gating, *arguments[9:], None, False)
-        if result is not None:
-            return result
+    if (result := _attempt(arguments)) is not None:
+        return result
     operands, gating, layout, dim = _checked(arguments)
     return run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
 
@@ -116,12 +131,12 @@ def _gated_fake(*arguments: Any) -> Tensor:
 
 
 def _backward_kernel(grad: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
-    def run(operands: Operands, *options: Any) -> Any:
-        return kernels.gated_backward(grad, tuple(needs), operands, *options, None)
-
-    found = kernels and run(*_unflatten(arguments))
+    found = kernels and kernels.gated_backward(
+        grad, tuple(needs), arguments[:6], decode(*arguments[6:9]), *arguments[9:], None
+    )
     if found is None:
-        found = accepted(run(*_checked(arguments)))
+        checked = _checked(arguments)
+        found = accepted(kernels.gated_backward(grad, tuple(needs), *checked, None))
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -155,27 +170,22 @@ def _gradients(
     return spread(found, needs)
 
 
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    operands, *ctx.options = _unflatten(inputs)
-    ctx.save_for_backward(*operands)
+def _gated_autograd(*arguments: Any) -> Tensor:
+    result = _attempt(arguments) if is_plain_eager() else None
+    if result is None:
+        with below_autograd():
+            result = torch.ops.glu_ext.gated.default(*arguments)
+    if needs_gradients(arguments[:6]):
+        return track((result, decode(*arguments[6:9]), *arguments[9:]), *arguments[:6])
+    return result
 
 
-def _operator_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    found = _gradients(grad, ctx.needs_input_grad[:6], ctx.saved_tensors, *ctx.options)
-    return *found, None, None, None, None, None
-
-
-library.impl("gated", _gated_kernel, "CompositeExplicitAutograd")
-library.impl("gated_backward", _backward_kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("glu_ext::gated", _gated_fake, lib=library)
-torch.library.register_fake("glu_ext::gated_backward", _backward_fake, lib=library)
-torch.library.register_autograd(
-    "glu_ext::gated", _operator_backward, setup_context=_setup_context, lib=library
-)
+register("gated", _gated_kernel, _gated_fake, _gated_autograd)
+register("gated_backward", _backward_kernel, _backward_fake)
 
 
 class GatedFunction(torch.autograd.Function):
-    """Puts a result that the kernel has computed into the graph, at a third of an operator's cost.
+    """Puts a result that the kernel has computed into the graph.
 
     The arguments are ``(result, gating, layout, dim)``, then ``gate`` and ``up`` or all operands.
     """

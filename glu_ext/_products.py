@@ -11,7 +11,10 @@ from ._ops import accepted
 from ._torch_private import cpu_has_fast_gemm, is_any_autocast_enabled, onednn_linear
 
 # Below this many multiplications, a product takes less time than oneDNN does to start one.
-_TINY, _TINY_16_BIT = 1 << 20, 1 << 15
+_TINY, _TINY_16_BIT = 3 << 20, 1 << 15
+# A transposed left factor is copied for oneDNN. That pays from this many multiplications in all,
+# and this many for each of its elements.
+_WORTH_TRANSPOSING, _USES_PER_COPY = 1 << 24, 128
 # With a shorter sum the time goes into writing the result, which only `mm` can put on huge pages.
 _SHALLOW = 64
 # Elements of a result from which huge pages come into it.
@@ -29,14 +32,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product(x, weight.t(), bias) if result is None else result
 
 
-def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
+def product(
+    a: Tensor, b: Tensor, addend: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """``a @ b + addend``. An addend of the result's shape is given up to become the result."""
     (rows, depth), columns = a.shape, b.shape[1]
-    out = addend if addend is not None and addend.ndim == 2 else None
-    stock = not a.is_cpu or _stock_is_best(a.dtype, rows * depth * columns, depth)
+    if addend is not None and addend.ndim == 2:
+        out = addend
+    stock = not a.is_cpu or _stock_is_best(a, rows * depth * columns, depth, columns)
     if (
         stock
-        and addend is None
+        and addend is out is None
         and (not a.is_cpu or rows * columns < _HUGE)
         and not is_any_autocast_enabled()
     ):
@@ -50,10 +56,13 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
 
 
-def _stock_is_best(dtype: torch.dtype, multiplications: int, depth: int) -> bool:
-    if dtype is torch.float32:
-        return multiplications < _TINY or depth < _SHALLOW or cpu_has_fast_gemm(dtype)
-    return multiplications < _TINY_16_BIT or cpu_has_fast_gemm(dtype)
+def _stock_is_best(a: Tensor, multiplications: int, depth: int, columns: int) -> bool:
+    dtype = a.dtype
+    if dtype is not torch.float32:
+        return multiplications < _TINY_16_BIT or cpu_has_fast_gemm(dtype)
+    if multiplications < _TINY or depth < _SHALLOW or cpu_has_fast_gemm(dtype):
+        return True
+    return a.stride(1) != 1 and (multiplications < _WORTH_TRANSPOSING or columns < _USES_PER_COPY)
 
 
 def _is_ready(matrix: Tensor, by_rows: bool) -> bool:

@@ -20,6 +20,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The types that can be given to a custom operator: other subclasses would not know it.
 OPERATOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 
+below_autograd = torch._C._AutoDispatchBelowAutograd
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_dispatch_modes = _disable_current_modes

@@ -10,16 +10,15 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import _backend, _ops, _reference_backend, _torch_form
-from ._checks import check_out, check_overlap, checked_operands
+from ._checks import check_out, check_overlap, checked_operands, gelu_named
 from ._dtensor import is_dtensor, on_shards
 from ._extension import kernels
 from ._operands import Operands, empty_result
 from ._torch_private import are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
 
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
 # In a compiled graph, Inductor's code is through this many values before an operator has started.
-_TOO_SMALL_FOR_OPERATOR = 8192
+_TOO_SMALL_FOR_OPERATOR = 4096
 
 
 def gated(
@@ -143,9 +142,7 @@ def geglu(
     gate: Tensor, up: Tensor | None = None, *, approximate: str = "none", **options: Any
 ) -> Tensor:
     """``gelu(gate) * up``: exact, or by ``"tanh"`` or ``"sigmoid"``. The options are `gated`'s."""
-    if not isinstance(approximate, str) or approximate not in _GELUS:
-        raise ValueError(f"approximate must be 'none', 'tanh' or 'sigmoid', got {approximate!r}")
-    return gated(gate, up, gating=_GELUS[approximate], **options)
+    return gated(gate, up, gating=gelu_named(approximate), **options)
 
 
 def reglu(gate: Tensor, up: Tensor | None = None, **options: Any) -> Tensor:

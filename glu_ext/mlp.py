@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from . import _backend, _mlp_ops, _mlp_passes
 from ._checks import check_layer
 from ._extension import kernels
-from ._mlp_passes import Layer
-from ._ops import encode
+from ._mlp_passes import Layer, autocast_dtype
+from ._ops import encode, needs_gradients
 from ._torch_private import (
     are_addressable,
     is_any_autocast_enabled,
@@ -60,13 +60,13 @@ def gated_mlp(
             if kernels.is_layer(*given):
                 return _mlp_passes.infer_in_tiles(Layer(*given), as_gating(gating))
         elif kernels.any_requires_grad(x, w_gate, w_up) and kernels.is_layer(*given):
-            return _mlp_ops.train(*given, as_gating(gating), not recompute)[0]
+            return _mlp_ops.train(*given, as_gating(gating), not recompute, _mlp_passes.forward)[0]
 
     gating, layer = as_gating(gating), Layer(*given)
-    cast_to = _autocast_dtype(x)
+    cast_to = autocast_dtype(x)
     check_layer(layer._asdict(), same_dtype=cast_to is None)
     tensors = [tensor for tensor in layer if tensor is not None]
-    trains = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    trains = needs_gradients(tensors)
 
     if not _fuses(layer, tensors, cast_to, trains):
         if trains and recompute and not needs_standard_operators():
@@ -81,19 +81,12 @@ def gated_mlp(
     if is_dynamo_compiling():
         return torch.ops.glu_ext.gated_mlp(*layer, *encode(gating), keep)[0]
     if trains:
-        return _mlp_ops.train(*layer, gating, keep)[0]
+        return _mlp_ops.train(*layer, gating, keep, _mlp_passes.forward)[0]
     return _mlp_passes.infer(layer, gating)
 
 
 def _unfused(gating: Gating, *layer: Any) -> Tensor:
     return _mlp_ops.unfused(Layer(*layer), gating)
-
-
-def _autocast_dtype(x: Any) -> torch.dtype | None:
-    if not isinstance(x, Tensor) or x.dtype == torch.float64 or x.is_meta:
-        return None
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _fuses(layer: Layer, tensors: list[Tensor], cast_to: torch.dtype | None, trains: bool) -> bool:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from glu_ext._timing import format_seconds, sample
+from glu_ext._measure.timing import format_seconds, sample
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))

@@ -1,25 +1,18 @@
 """DTensor on two CPU ranks. Run as a script, this file is one rank."""
 
-import json
-import os
-import subprocess
-import sys
 import traceback
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+import two_ranks
 from gate_checks import extras, randn, run, tensors_of
 from torch.testing import assert_close
 
 import glu_ext
 
-pytestmark = pytest.mark.skipif(
-    not (dist.is_available() and dist.is_gloo_available()), reason="no gloo in this PyTorch"
-)
+pytestmark = two_ranks.needs_gloo
 
 # A tensor is sharded along a dimension, or is one of these.
 WHOLE, PARTIAL = "replicate", "partial"
@@ -99,14 +92,8 @@ def check_mlp(mesh):
         assert_close(glu_ext.gated_mlp(**sharded).full_tensor(), expected)
 
 
-def main(rank, folder):
-    from torch.distributed.device_mesh import init_device_mesh
-
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=10)
-    )
-    mesh, failures = init_device_mesh("cpu", (2,)), {}
+def work(mesh):
+    failures = {}
     for name in [*CASES, "mlp"]:
         torch.manual_seed(0)
         try:
@@ -114,25 +101,13 @@ def main(rank, folder):
             failures[name] = None
         except Exception:
             failures[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(failures))
     dist.barrier()
-    # Gloo's threads may still hold tensors, and abort a Python that is shutting down.
-    os._exit(0)
+    return failures
 
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": os.pathsep.join([str(Path(glu_ext.__file__).parents[1]), *sys.path]),
-    }
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment)
-        for rank in range(2)
-    ]
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return two_ranks.launch(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", [*CASES, "mlp"])
@@ -142,4 +117,4 @@ def test_two_ranks(failures, name):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    two_ranks.serve(work)

@@ -73,6 +73,15 @@ def test_inductor(device):
         assert_accurate(results | {"gate": results["gate"] / 2}, gate * 2, up, **options)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_calls_the_kernels_on_all_but_tiny_gates(device, dynamic):
+    compiled = torch.compile(glu_ext.swiglu, fullgraph=True, dynamic=dynamic)
+    gate, up = pair(9, 1000, device=device)
+    before = glu_ext._C.launches()
+    check(gate, up, function=lambda gate, up: compiled(gate, up))
+    assert glu_ext._C.launches() == before + 3
+
+
 def test_compiled_code_follows_a_change_of_constants(device):
     compiled = torch.compile(glu_ext.gated, fullgraph=True, backend="aot_eager")
     gate, up = pair(3, 24, device=device)
@@ -147,6 +156,11 @@ def test_make_fx_records_forward_and_backward(device, name, mode):
     graph = make_fx(function, tracing_mode=mode)(inputs(call))
     call = CALLS[name](7 if mode == "symbolic" else 5, device=device)
     assert_accurate(graph(inputs(call)), **call)
+
+
+def test_a_traced_forward_pass_can_be_differentiated(device):
+    call = CALLS["gpt_oss"](5, device=device)
+    check(**call, function=as_gated(make_fx(Call(call))(inputs(call)), call))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")

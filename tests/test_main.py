@@ -11,7 +11,7 @@ import torch
 
 import glu_ext
 from glu_ext import __main__ as cli
-from glu_ext import _self_check
+from glu_ext._measure import self_check
 
 DEMO = Path(__file__).parents[1] / "examples" / "demo.py"
 
@@ -49,7 +49,7 @@ def wrong_gradient(out):
 @pytest.mark.parametrize(("function", "label"), [("gated", "gate"), ("gated_mlp", "MLP")])
 def test_fails_on_a_mismatch(brief, monkeypatch, capsys, function, label, fault):
     right = getattr(glu_ext, function)
-    monkeypatch.setattr(_self_check, function, lambda *args, **kw: fault(right(*args, **kw)))
+    monkeypatch.setattr(self_check, function, lambda *args, **kw: fault(right(*args, **kw)))
     monkeypatch.setattr(cli, "DTYPES", ["float32"])
     assert cli.main([]) == 1
     assert f"{label}: MISMATCH" in capsys.readouterr().out
@@ -57,7 +57,7 @@ def test_fails_on_a_mismatch(brief, monkeypatch, capsys, function, label, fault)
 
 def test_model_option_goes_to_the_model_report(monkeypatch):
     report = SimpleNamespace(main={"some/model": 3}.get)
-    monkeypatch.setattr(glu_ext, "_model_report", report, raising=False)
+    monkeypatch.setattr(glu_ext._measure, "model_report", report, raising=False)
     assert cli.main(["--model", "some/model"]) == 3
 
 

@@ -5,19 +5,19 @@ import sys
 import pytest
 from tiny_models import tiny
 
-from glu_ext import _model_report
-from glu_ext.patch import _runtime
+from glu_ext._measure import model_report
+from glu_ext.nn import _projections
 
 
 @pytest.fixture
 def report_on(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_model_report, "SECONDS_PER_ROW", 0)
-    monkeypatch.setattr(_model_report, "NEW_TOKENS", 2)
-    monkeypatch.setattr(_model_report, "LONG_TOKENS", 16)
+    monkeypatch.setattr(model_report, "SECONDS_PER_ROW", 0)
+    monkeypatch.setattr(model_report, "NEW_TOKENS", 2)
+    monkeypatch.setattr(model_report, "LONG_TOKENS", 16)
 
     def run(model):
         model.save_pretrained(tmp_path)
-        return _model_report.main(str(tmp_path)), capsys.readouterr().out
+        return model_report.main(str(tmp_path)), capsys.readouterr().out
 
     return run
 
@@ -45,22 +45,22 @@ def test_model_without_a_gate(report_on):
 
 
 def test_disagreement_fails(report_on, monkeypatch):
-    right = _runtime.gated_mlp
+    right = _projections.gated_mlp
 
     def wrong_past_the_probe(x, *args, **options):
         return right(x, *args, **options) * (1 if x.shape[-1] < 32 else 2)
 
-    monkeypatch.setattr(_runtime, "gated_mlp", wrong_past_the_probe)
+    monkeypatch.setattr(_projections, "gated_mlp", wrong_past_the_probe)
     status, text = report_on(tiny("llama"))
     assert (status, "MISMATCH" in text) == (1, True)
 
 
 def test_folder_without_a_model(tmp_path, capsys):
-    assert _model_report.main(str(tmp_path)) == 2
+    assert model_report.main(str(tmp_path)) == 2
     assert f"cannot load {tmp_path}" in capsys.readouterr().err
 
 
 def test_without_transformers(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert _model_report.main(str(tmp_path)) == 2
+    assert model_report.main(str(tmp_path)) == 2
     assert "`models` extra" in capsys.readouterr().err

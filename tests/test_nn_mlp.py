@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import glu_ext
 from glu_ext import Gating, reference
-from glu_ext.nn import GEGLUFFN, Gate, GatedMLP, SwiGLUFFN, _mlp
+from glu_ext.nn import GEGLUFFN, Gate, GatedMLP, SwiGLUFFN, _projections
 from glu_ext.nn._projections import plain_weights
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -76,7 +76,7 @@ def fused(monkeypatch):
         calls.append(options)
         return glu_ext.gated_mlp(*args, **options)
 
-    monkeypatch.setattr(_mlp, "gated_mlp", spy)
+    monkeypatch.setattr(_projections, "gated_mlp", spy)
     return calls
 
 
@@ -491,7 +491,7 @@ def test_bad_arguments(options, error, message):
 
 
 def test_bad_approximation():
-    with pytest.raises(ValueError, match="'none', 'tanh', 'sigmoid', got 'fast'"):
+    with pytest.raises(ValueError, match="'none', 'tanh' or 'sigmoid', got 'fast'"):
         GEGLUFFN(8, approximate="fast")
 
 

@@ -2,25 +2,18 @@
 
 import copy
 import itertools
-import json
-import os
-import subprocess
-import sys
 import traceback
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import two_ranks
 from patching import assert_close, routes
 from torch import nn
 
 import glu_ext
 
-pytestmark = pytest.mark.skipif(
-    not (dist.is_available() and dist.is_gloo_available()), reason="no gloo in this PyTorch"
-)
+pytestmark = two_ranks.needs_gloo
 
 
 class Eager(nn.Module):
@@ -129,14 +122,8 @@ def check(mesh, scheme, subject):
         assert seen == []
 
 
-def main(rank, folder):
-    from torch.distributed.device_mesh import init_device_mesh
-
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=10)
-    )
-    mesh, passed, failure = init_device_mesh("cpu", (2,)), [], None
+def work(mesh):
+    passed, failure = [], None
     try:  # the first failure ends the rank, or else the other could wait for it in vain
         for case in CASES:
             check(mesh, *case)
@@ -144,24 +131,12 @@ def main(rank, folder):
             passed.append(case)
     except Exception:
         failure = f"in {case}: {traceback.format_exc()}"
-    (folder / f"{rank}.json").write_text(json.dumps([passed, failure]))
-    os._exit(0)  # gloo's threads can abort a Python that is shutting down
+    return passed, failure
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {
-        "CUDA_VISIBLE_DEVICES": "",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "PYTHONPATH": os.pathsep.join([str(Path(glu_ext.__file__).parents[1]), *sys.path]),
-    }
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=environment)
-        for rank in range(2)
-    ]
-    assert [rank.wait() for rank in ranks] == [0, 0]
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+    return two_ranks.launch(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(("scheme", "subject"), CASES)
@@ -171,4 +146,4 @@ def test_same_results_and_communication_as_eager(outcomes, scheme, subject):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    two_ranks.serve(work)

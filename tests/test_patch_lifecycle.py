@@ -21,6 +21,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import glu_ext
+from glu_ext.nn import _projections
 from glu_ext.patch import _apply, _runtime
 
 
@@ -113,10 +114,14 @@ def test_bad_arguments():
         glu_ext.patch(MLP(), recompute="yes")
 
 
-@pytest.mark.parametrize("name", ["gated", "gated_mlp"])
-def test_replacement_that_disagrees_is_not_installed(monkeypatch, name):
-    right = getattr(_runtime, name)
-    monkeypatch.setattr(_runtime, name, lambda *a, **k: right(*a, **k | {"gating": "gelu_tanh"}))
+@pytest.mark.parametrize(("home", "name"), [(_runtime, "gated"), (_projections, "gated_mlp")])
+def test_replacement_that_disagrees_is_not_installed(monkeypatch, home, name):
+    right = getattr(home, name)
+    monkeypatch.setattr(
+        home,
+        name,
+        lambda *a, **k: right(*a, **k | {"gating": "gelu_tanh"}),
+    )
     module = MLP(nn.GELU())
     assert "disagreed with it in a numerical probe" in glu_ext.patch(module).skipped[""]
     assert type(module) is MLP

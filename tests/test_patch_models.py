@@ -12,7 +12,8 @@ from tiny_models import CONFIGS, batch, timm_mlps, tiny
 from torch import nn
 
 import glu_ext
-from glu_ext.patch import _install, _runtime
+from glu_ext.nn import _projections
+from glu_ext.patch import _install
 from glu_ext.reference.gating import ACTIVATIONS, ALIASES, Gating
 
 transformers = pytest.importorskip("transformers")
@@ -320,5 +321,5 @@ def test_census_of_some_odd_families(census):
 def test_census_notices_a_wrong_patch(census, monkeypatch):
     monkeypatch.setattr(_install, "_is_proved", lambda *_: True)
     wrong = functools.partial(glu_ext.gated_mlp, gating="gelu")
-    monkeypatch.setattr(_runtime, "gated_mlp", lambda *args, **_: wrong(*args))
+    monkeypatch.setattr(_projections, "gated_mlp", lambda *args, **_: wrong(*args))
     assert census(["gemma2"])[0] == {"Gemma2MLP": "WRONG"}

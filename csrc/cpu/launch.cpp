@@ -132,17 +132,26 @@ void run(const Projection& p) {
   });
 }
 
-int64_t few_tokens(DType dtype) {
+bool projection_pays(DType dtype, int64_t tokens, int64_t inputs, int64_t outputs) {
+  // So small a result is done before Python has got a library to start on it.
+  constexpr int64_t kSmallResult = 8192;
+  // Under this many bytes in a row, adding up each output's lanes takes longer than filling them.
+  // A library then wins on all but the fewest tokens, unless it lacks the dtype.
+  constexpr int64_t kShallowBytes = 512, kFewest = 4;
+  const int64_t results = tokens * ceil_div(outputs, kPanelRows) * kPanelRows;
   const bool portable = chosen == &available.front();
-  if (portable && dtype == DType::Float64) return 0;
+  if (portable && dtype == DType::Float64) return false;
+  if (results <= kSmallResult) return true;
+  if (inputs * size_of(dtype) < kShallowBytes && dtype != DType::Float16) {
+    if (tokens > kFewest && results > 2 * kSmallResult) return false;
+  }
   // Past these counts a library's GEMM has earned back its repacking of the weights. It does so
   // early where it has wider registers than the portable kernel, or a matrix unit.
   bool library_has_more = portable;
 #ifdef __x86_64__
   library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
 #endif
-  if (library_has_more) return 16;
-  return dtype == DType::Float16 ? 256 : 80;
+  return tokens <= (library_has_more ? 16 : dtype == DType::Float16 ? 256 : 80);
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

@@ -16,8 +16,8 @@ void set_isa(const std::string& name);
 void run(const Problem& problem);
 void run(const Projection& projection);
 
-// The most tokens for which a Projection beats a library's GEMM.
-int64_t few_tokens(DType dtype);
+// Whether a Projection beats a library's GEMM.
+bool projection_pays(DType dtype, int64_t tokens, int64_t inputs, int64_t outputs);
 
 // Asks for huge pages under a new buffer, where page faults would cost more than the kernel.
 void advise_huge_pages(char* data, int64_t bytes);

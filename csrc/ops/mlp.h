@@ -16,14 +16,6 @@ py::object mlp(py::handle x, py::handle w_gate, py::handle w_up, py::handle w_do
 // F.linear, for a few tokens.
 py::object linear(py::handle x, py::handle weight, py::handle bias);
 
-// On Hopper: (hidden, gate, up), the last two None unless `keep`.
-py::object gated_gemm(py::handle x, py::handle w_gate, py::handle w_up, py::handle gating,
-                      bool keep);
-
-// On Hopper: (gradient of gate, gradient of up, hidden), the last None unless `rebuild`.
-py::object gated_gemm_backward(py::handle grad, py::handle w_down, py::handle gate, py::handle up,
-                               py::handle gating, bool rebuild);
-
 // An empty matrix with the dtype and device of `like`, on huge pages if it is large.
 py::object new_matrix(py::handle like, int64_t rows, int64_t columns);
 

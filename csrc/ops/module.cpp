@@ -4,6 +4,7 @@
 #include "../cpu/launch.h"
 #include "device.h"
 #include "gate.h"
+#include "gemm.h"
 #include "mlp.h"
 
 namespace {

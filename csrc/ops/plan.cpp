@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "device.h"
+#include "gating.h"
 
 namespace glu::ops {
 
@@ -92,7 +93,39 @@ py::object Plan::make_partial_sums(int role, py::handle gradient) {
   return partial_sums;
 }
 
+bool Plan::finish_small_sum(int role, py::handle partial_sums, py::handle gradient) const {
+  constexpr int64_t kMost = 2048;  // this many take as long as PyTorch's three calls do to start
+  View parts, views[kRoles];
+  View &total = views[kGate], &one = views[kUp], &out = views[kOut];
+  if (!parts.read(partial_sums) || parts.numel() > kMost || !out.read(gradient)) return false;
+
+  const int64_t* steps = final_stride[role - kGradients];
+  const int64_t count = out.numel();
+  double sums[kMost], unit = 1;
+  std::fill_n(sums, count, 0);
+  int64_t index[kMaxRank] = {}, to = 0;
+  for (int64_t left = parts.numel(), from = 0; left; --left) {
+    sums[to] += reinterpret_cast<const double*>(parts.data)[from++];
+    for (int d = 0; d < ndim; to -= std::exchange(index[d], 0) * steps[d], ++d) {
+      to += steps[d];
+      if (++index[d] < parts.size[ndim - 1 - d]) break;
+    }
+  }
+
+  // The gradient is dense. Multiplying by 1 rounds the sums into it.
+  out.ndim = 1, out.size[0] = count, out.stride[0] = size_of(out.dtype);
+  total = out;
+  total.data = reinterpret_cast<char*>(sums), total.dtype = DType::Float64,
+  total.stride[0] = sizeof(double);
+  one = total;
+  one.data = reinterpret_cast<char*>(&unit), one.ndim = 0;
+  static const py::handle identity = py::str("identity").release();
+  Plan(read_gating(identity), total, views).run();
+  return true;
+}
+
 void Plan::finish_sum(int role, py::handle partial_sums, py::handle gradient) const {
+  if (device == kCpu && finish_small_sum(role, partial_sums, gradient)) return;
   const py::tuple extents = partial_sums.attr("shape");
   py::list summed, shape, strides;
   for (int axis = 0; axis < ndim; ++axis) {

@@ -21,6 +21,7 @@ class Plan {
 
  private:
   bool belongs_inside(int a, int b) const;
+  bool finish_small_sum(int role, py::handle partial_sums, py::handle gradient) const;
   void run_from(int dim);
 
   Problem problem;

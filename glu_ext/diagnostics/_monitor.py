@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._dtensor import is_dtensor
 from .._extension import has_kernels
-from .._mlp_passes import as_rows
+from .._mlp_passes import as_rows, autocast_dtype
 from .._operands import Operands, branches
 from .._products import linear
 from .._torch_private import (
@@ -21,10 +21,9 @@ from .._torch_private import (
     without_dispatch_modes,
 )
 from ..functional import gated
-from ..mlp import _autocast_dtype
 from ..nn import Gate, GatedMLP, _watch
 from ..patch._apply import watched
-from ..patch._classes import MARK
+from ..patch._install import plan_of
 from ..reference.gating import Gating, as_gating
 from ._layer import LayerStats
 from ._report import Diagnostics
@@ -46,7 +45,7 @@ def monitor(model: nn.Module) -> Iterator[Diagnostics]:
         layers = {
             name: module
             for name, module in model.named_modules()
-            if isinstance(module, (Gate, GatedMLP)) or hasattr(type(module), MARK)
+            if isinstance(module, (Gate, GatedMLP)) or plan_of(module)
         }
         if not layers:
             raise ValueError(
@@ -84,7 +83,7 @@ class _Watcher:
         if not self._wants(layer, x):
             return
         with _unobserved():
-            dtype = _autocast_dtype(x) or x.dtype
+            dtype = autocast_dtype(x) or x.dtype
             # Detached, so that autocast caches no cast that the model's gradients can't go through.
             projections: Any = [
                 [None if tensor is None else tensor.detach().to(dtype) for tensor in pair]

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from .._checks import gelu_named
 from .._torch_private import children
-from ..functional import _GELUS, gated
-from ..mlp import gated_mlp
+from ..functional import gated
 from ..reference.gating import Gating, as_gating
 from . import _checks, _watch
-from ._projections import plain_weights
+from ._projections import fused_mlp, plain_weights
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -115,19 +115,7 @@ class GatedMLP(nn.Module):
             and (up := plain_weights(parts["up_proj"]))
             and (down := plain_weights(parts["down_proj"]))
         ):
-            y = gated_mlp(
-                x,
-                gate[0],
-                up[0],
-                down[0],
-                gating=gating,
-                b_gate=gate[1],
-                b_up=up[1],
-                b_down=down[1],
-                recompute=self.recompute,
-            )
-            if _watch.watchers:
-                _watch.see_mlp(self, x, gate[0], up[0], gating=gating, b_gate=gate[1], b_up=up[1])
+            y = fused_mlp(self, x, (gate, up, down), gating, self.recompute)
         elif self.recompute and torch.is_grad_enabled():
             y = checkpoint(self._call_projections, x, use_reentrant=False)
         else:
@@ -186,5 +174,4 @@ class GEGLUFFN(GatedMLP):
     def __init__(
         self, d_model: int, d_ff: int | None = None, *, approximate: str = "none", **options: Any
     ) -> None:
-        gating = _GELUS[_checks.choice("approximate", approximate, _GELUS)]
-        super().__init__(d_model, d_ff, gating=gating, **options)
+        super().__init__(d_model, d_ff, gating=gelu_named(approximate), **options)

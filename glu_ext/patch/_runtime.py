@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks import DTYPES
+from .._packed_weights import halves
 from .._torch_private import children, parameters_if_unhooked
 from ..functional import gated
-from ..mlp import gated_mlp
 from ..nn import _watch
-from ..nn._projections import plain_weights
+from ..nn._projections import fused_mlp, plain_weights
 from ..reference.gating import Gating
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _IDLE_FORWARDS: dict[type, Any] = {nn.Dropout: nn.Dropout.forward, nn.Identity: nn.Identity.forward}
 
 
@@ -56,7 +56,7 @@ def is_idle(module: Any) -> bool:
 def _is_ordinary(x: Any) -> bool:
     return (
         isinstance(x, Tensor)
-        and x.dtype in _DTYPES
+        and x.dtype in DTYPES
         and x.layout is torch.strided
         and not x.is_nested
         and x.ndim > 0
@@ -116,27 +116,11 @@ class FusedMLP:
         weight, bias = gate
         if weight.shape[0] != 2 * down[0].shape[-1]:
             return None
-        w, b = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+        w, b = halves(weight), (None, None) if bias is None else bias.chunk(2)
         first, last = (w[0], b[0]), (w[1], b[1])
         return (first, last, down) if self.layout == "gate_first" else (last, first, down)
 
     def run(self, module: nn.Module, x: Any) -> Tensor | None:
         """The MLP's output, or None, with nothing done, if it can't be fused just now."""
         weights = self.weights(module) if _is_ordinary(x) else None
-        if weights is None:
-            return None
-        (w_gate, b_gate), (w_up, b_up), (w_down, b_down) = weights
-        y = gated_mlp(
-            x,
-            w_gate,
-            w_up,
-            w_down,
-            gating=self.gating,
-            b_gate=b_gate,
-            b_up=b_up,
-            b_down=b_down,
-            recompute=self.recompute,
-        )
-        if _watch.watchers:
-            _watch.see_mlp(module, x, w_gate, w_up, gating=self.gating, b_gate=b_gate, b_up=b_up)
-        return y
+        return weights and fused_mlp(module, x, weights, self.gating, self.recompute)

@@ -9,17 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._timing import Call
+from .timing import Call
 
 Function = Callable[..., Tensor]
 
+# Those that PyTorch has a function for.
 _ACTIVATIONS: dict[str, Function] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda g: g * torch.sigmoid(1.702 * g),
     "relu": F.relu,
-    "relu2": lambda g: F.relu(g).square(),
     "relu6": F.relu6,
     "leaky_relu": F.leaky_relu,
     "sigmoid": torch.sigmoid,

@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import reference
-from ._baseline import eager_mlp, step
-from .functional import gated
-from .mlp import gated_mlp
-from .reference.gating import ACTIVATIONS, LAYOUTS, Gating
+from .. import reference
+from ..functional import gated
+from ..mlp import gated_mlp
+from ..reference.gating import ACTIVATIONS, LAYOUTS, Gating
+from .baseline import eager_mlp, step
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # An odd width, so that both whole vectors and a tail are used.

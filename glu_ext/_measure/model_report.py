@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._timing import Call, medians
-from .patch import patch
+from ..patch import patch
+from .timing import Call, medians
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_TOKENS = 8, 24, 256
 SECONDS_PER_ROW = 1.5
