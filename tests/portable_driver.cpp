@@ -1,7 +1,7 @@
 // Runs the portable kernels with no Python around them, so that an emulator can. Used by
 // test_arm.py. Arguments: the dtype's index, an activation, rows and columns. Input: gate, up and
-// grad. Output: out, d_gate and d_up from the staged and then the direct kernel; then grad[:5] @
-// up.T.
+// grad. Output: out, d_gate and d_up from the staged and then the direct kernel; grad[:5] @ up.T;
+// then, with the first column as each row's gate, out, d_up and the float64 sums for the gate.
 #include <algorithm>
 #include <cstdio>
 #include <string>
@@ -38,9 +38,9 @@ int main(int, char** argv) {
   };
 
   const Block block = cpu::block_for(columns);
-  cpu::portable::staged(p, 0, ceil_div(rows, block.rows) * ceil_div(columns, block.columns));
+  const int64_t blocks = ceil_div(rows, block.rows) * ceil_div(columns, block.columns);
+  cpu::portable::staged(p, 0, blocks);
   flush(3 * bytes);
-  if (p.dtype == DType::Float64) return 0;
   cpu::portable::direct(p, 0, rows * columns, false);
   flush(3 * bytes);
 
@@ -50,4 +50,14 @@ int main(int, char** argv) {
   q.out = {results, rows * size};
   cpu::portable::project(q, 0, rows);
   flush(5 * rows * size);
+
+  std::vector<double> sums(rows);
+  p.operand[kGate].stride[0] = 0;
+  p.operand[kUpGrad].data = results + bytes;
+  p.operand[kGateGrad] = {
+      reinterpret_cast<char*>(sums.data()), {8, 8}, DType::Float64, Sum::Columns};
+  if (columns > block.columns || !cpu::shares_gate(p)) return 1;
+  cpu::portable::shared(p, 0, blocks);
+  flush(2 * bytes);
+  std::fwrite(sums.data(), 8, rows, stdout);
 }

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     program = tmp_path_factory.mktemp("arm") / "driver"
-    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("direct", "staged", "project")]
+    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("direct", "shared", "staged", "project")]
     flags = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-static"]
     command = [COMPILER, *flags, "-DGLU_ISA=portable", ROOT / "tests/portable_driver.cpp", *sources]
     subprocess.run([*command, "-o", program], check=True)
@@ -38,11 +38,18 @@ def test_kernels_meet_the_contract(driver, dtype):
     for activation in ACTIVATIONS:
         arguments = [str(DTYPES.index(dtype)), activation, str(ROWS), str(COLUMNS)]
         written = subprocess.check_output([EMULATOR, driver, *arguments], input=given)
-        parts = torch.frombuffer(bytearray(written), dtype=dtype).split(3 * gate.numel())
-        staged = dict(zip(("out", "gate", "up"), parts[0].view(3, ROWS, COLUMNS), strict=True))
-        assert_accurate(staged, gate, up, grad=grad, gating=activation)
-        if dtype != torch.float64:
-            assert_same_bits(parts[1], parts[0])
+        values = torch.frombuffer(bytearray(written[: -8 * ROWS]), dtype=dtype)
+        sums = torch.frombuffer(bytearray(written[-8 * ROWS :]), dtype=torch.float64)
+        count = gate.numel()
+        staged, direct, product, shared = values.split([3 * count, 3 * count, 5 * ROWS, 2 * count])
+
+        results = dict(zip(("out", "gate", "up"), staged.view(3, ROWS, COLUMNS), strict=True))
+        assert_accurate(results, gate, up, grad=grad, gating=activation)
+        assert_same_bits(direct, staged)
+        if dtype != torch.float64:  # whose portable products are left to the library
             exact = (grad[:5].double() @ up.double().T).to(dtype)
             tolerance = {"atol": 1e-4, "rtol": torch.finfo(dtype).eps}
-            torch.testing.assert_close(parts[2].view(5, ROWS), exact, **tolerance)
+            torch.testing.assert_close(product.view(5, ROWS), exact, **tolerance)
+        results = dict(zip(("out", "up"), shared.view(2, ROWS, COLUMNS), strict=True))
+        results["gate"] = sums.to(dtype).view(ROWS, 1)
+        assert_accurate(results, gate[:, :1], up, grad=grad, gating=activation)
