@@ -18,12 +18,13 @@ GLU_INLINE Block block_for(int64_t columns) {
   return {kTile, columns * kSumRows < kTile ? kTile / columns : kSumRows};
 }
 
-// Whether the plain formula has a gate that is the same along each row or down each column, and
-// otherwise one dtype and dense rows. An input may be constant along a row.
+// Whether the plain formula has one dtype, a gate that is the same along each row or down each
+// column, and otherwise dense rows. An input may be constant along a row.
 GLU_INLINE bool shares_gate(const Problem& p) {
   const Operand &gate = p.operand[kGate], &d_gate = p.operand[kGateGrad];
   const bool per_row = gate.stride[0] == 0;
   if (!per_row && (gate.stride[1] != 0 || p.size[1] == 1)) return false;
+  if (gate.dtype != p.dtype) return false;
   const Sum gate_sum = per_row ? Sum::Columns : Sum::Rows;
   if (p.gating.level != math::Level::Plain || (d_gate.data && d_gate.sum != gate_sum)) return false;
   for (int role = kUp; role < kRoles; ++role) {

@@ -101,6 +101,12 @@ struct Lanes {
   Register<S> r[N];
 
   Lanes() = default;
+  // Register by register. GCC copies a whole struct through memory, and for AVX2 in 16-byte pieces.
+  GLU_INLINE Lanes(const Lanes& other) { *this = other; }
+  GLU_INLINE Lanes& operator=(const Lanes& other) {
+    unrolled<N>([&](int i) GLU_LAMBDA { r[i] = other.r[i]; });
+    return *this;
+  }
   template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
   GLU_INLINE explicit Lanes(Number x) {
     unrolled<N>([&](int i) GLU_LAMBDA { r[i] = splat(static_cast<S>(x)); });

@@ -58,8 +58,13 @@ struct Part {
     return Bits(_mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, bytes_of(index)), from));
 #else
     if (bytes_of(index) == kRegisterBytes) return Whole{}.load(from, 0);
+    if (!bytes_of(index)) return Bits{};
+#if defined(__AVX2__)
+    if (bytes % 4 == 0)
+      return Bits(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), words(index)));
+#endif
     Bits bits{};
-    if (bytes_of(index)) std::memcpy(&bits, from, bytes_of(index));
+    std::memcpy(&bits, from, bytes_of(index));
     return bits;
 #endif
   }
@@ -70,9 +75,20 @@ struct Part {
     _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, bytes_of(index)), __m512i(bits));
 #else
     if (bytes_of(index) == kRegisterBytes) return Whole{}.store(to, 0, bits);
-    if (bytes_of(index)) std::memcpy(to, &bits, bytes_of(index));
+    if (!bytes_of(index)) return;
+#if defined(__AVX2__)
+    if (bytes % 4 == 0)
+      return _mm256_maskstore_epi32(reinterpret_cast<int*>(to), words(index), __m256i(bits));
+#endif
+    std::memcpy(to, &bits, bytes_of(index));
 #endif
   }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  GLU_INLINE __m256i words(int index) const {
+    return __m256i(Register<int>{0, 4, 8, 12, 16, 20, 24, 28} < static_cast<int>(bytes_of(index)));
+  }
+#endif
 };
 
 template <int Size>
@@ -86,6 +102,7 @@ struct Pairs {
   static constexpr int kCount = Bytes / sizeof(T);
   static constexpr int even(int i) { return 2 * i; }
   static constexpr int odd(int i) { return 2 * i + 1; }
+  static constexpr int apart(int i) { return 2 * i % kCount + 2 * i / kCount; }  // of one vector
   static constexpr int low(int i) { return i / 2 + i % 2 * kCount; }
   static constexpr int high(int i) { return low(i) + kCount / 2; }
 
@@ -273,17 +290,29 @@ struct Stored {
   }
 };
 
-// The same with the lanes in the order of memory, for operands that differ in type.
-template <class T, int N, class Access>
-GLU_INLINE Lanes<Wide<T>, N> load_in_order(Access access, const char* from) {
-  auto v = Stored<T, N>::load(access, from).widened();
+// Between that order of two registers' lanes and the order of memory.
+template <class T, bool ToMemory, class V>
+GLU_INLINE V reordered(V v) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    unrolled<N / 2>([&](int i) GLU_LAMBDA {
-      const Two wide = Pairs<float>::zip({Bits(v.r[2 * i]), Bits(v.r[2 * i + 1])});
-      v.r[2 * i] = Floats(wide.first), v.r[2 * i + 1] = Floats(wide.second);
-    });
+    const Two both{Bits(v.r[0]), Bits(v.r[1])};
+    const Two moved = ToMemory ? Pairs<float>::zip(both) : Pairs<float>::unzip(both);
+    v.r[0] = Floats(moved.first), v.r[1] = Floats(moved.second);
   }
   return v;
+}
+
+// As Stored, with the lanes in the order of memory, for operands that differ in type.
+template <class T, int N, class Access>
+GLU_INLINE Lanes<Wide<T>, N> load_in_order(Access access, const char* from) {
+  const auto stored = Stored<T, N>::load(access, from);
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return Lanes<float, N>::each([&](int i) GLU_LAMBDA {
+      const Two wide = Pairs<T>::zip({Bits{}, stored.r[i / 2]});
+      return Floats(i % 2 ? wide.second : wide.first);
+    });
+  } else {
+    return stored.widened();
+  }
 }
 
 template <class T, int N, class Access>
@@ -295,7 +324,8 @@ GLU_INLINE void store_in_order(Access access, char* to, Lanes<Wide<T>, N> v) {
       access.store(to, i, Bits(_mm512_cvtne2ps_pbh(high, low)));
 #else
       const auto plain_nan = [](Floats x) { return x == x ? Bits(x) : splat(0x7fc00000u); };
-      access.store(to, i, narrow(T{}, Pairs<float>::unzip({plain_nan(low), plain_nan(high)})));
+      const Bits zipped = narrow(T{}, {plain_nan(low), plain_nan(high)});
+      access.store(to, i, Pairs<T>::template pick<Pairs<T>::apart>(zipped, zipped));
 #endif
     });
   } else {

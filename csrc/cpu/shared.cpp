@@ -9,14 +9,14 @@ namespace {
 // Blocks in a band whose gate varies along it: its values, slopes and sums then fit the L1 cache.
 constexpr int64_t kWidest = 4;
 
-// Replaces gates by their activations, and gives the slopes.
-template <class A, Precision P, class S>
+// Replaces gates by their activations and gives the slopes, in the order of the lanes of T.
+template <class A, Precision P, class T, class S>
 void activate(const math::Constants<S>& c, S* values, S* slopes, int64_t count) {
   using V = Lanes<S, 2>;
   for (int64_t i = 0; i < count; i += V::size) {
     char* at = reinterpret_cast<char*>(values + i);
-    const auto a =
-        math::gate_branch<A, P, math::Level::Plain>(c, load_in_order<S, 2>(Whole{}, at), V(1));
+    const V gates = reordered<T, false>(load_in_order<S, 2>(Whole{}, at));
+    const auto a = math::gate_branch<A, P, math::Level::Plain>(c, gates, V(1));
     store_in_order<S>(Whole{}, at, a.value);
     store_in_order<S>(Whole{}, reinterpret_cast<char*>(slopes + i), a.slope);
   }
@@ -27,15 +27,17 @@ template <class T, bool Backward, bool PerRow>
 class Sharer {
   using S = Wide<T>;
   using V = Lanes<S, 2>;
-  using Sums = Lanes<double, V::size / kLanes<double>>;
+  static constexpr int kSumRegisters = V::size / kLanes<double>;
+  using Sums = Lanes<double, kSumRegisters>;
   static constexpr int64_t kSize = sizeof(T);
 
  public:
   explicit Sharer(const Problem& problem) : p(problem) {
     math::Activations::with(p.gating.activation, [&](auto activation) {
       using A = decltype(activation);
-      formula =
-          half_precision_serves(p) ? activate<A, kPrecision<T>, S> : activate<A, kPrecision<S>, S>;
+      using Order = std::conditional_t<PerRow, S, T>;
+      formula = half_precision_serves(p) ? activate<A, kPrecision<T>, Order, S>
+                                         : activate<A, kPrecision<S>, Order, S>;
     });
   }
 
@@ -77,6 +79,30 @@ class Sharer {
     return sums;
   }
 
+  // Copies of the value of an input that is constant along its row.
+  static GLU_INLINE V constant_of(const Rows& o) {
+    if (!o.at || !o.constant) return V(0);
+    Stored<T, 2> copies;
+    for (Bits& bits : copies.r) bits = Bits(splat(*reinterpret_cast<Unsigned<kSize>*>(o.at)));
+    return copies.widened();
+  }
+
+  template <class Access>
+  static GLU_INLINE void add_each(Access access, char* sums, V terms) {
+    const Sums before = load_in_order<double, kSumRegisters>(access, sums);
+    store_in_order<double>(access, sums, before + as_doubles(reordered<T, true>(terms)));
+  }
+
+  // Lanes whose sum is that of the first `count` terms.
+  static GLU_INLINE Doubles folded(V terms, int64_t count) {
+    const V position = reordered<T, false>(lane_numbers<V>());
+    const Sums all =
+        as_doubles(count < V::size ? if_greater(V(count), position, terms, V(0)) : terms);
+    Doubles sum = all.r[0];
+    unrolled<kSumRegisters - 1>([&](int k) GLU_LAMBDA { sum += all.r[k + 1]; });
+    return sum;
+  }
+
   void multiply(const Band& band) {
     const int64_t width = band.right - band.left;
     const auto rows_of = [&](int role) {
@@ -90,12 +116,6 @@ class Sharer {
     Rows d_gate = rows_of(kGateGrad), d_up = rows_of(kUpGrad);
 
     for (int64_t row = 0; row < band.rows; ++row) {
-      const auto constant_of = [&](const Rows& o) GLU_LAMBDA {
-        if (!o.at || !o.constant) return V(0);
-        Stored<T, 2> copies;
-        for (Bits& bits : copies.r) bits = Bits(splat(*reinterpret_cast<Unsigned<kSize>*>(o.at)));
-        return copies.widened();
-      };
       const V same_up = constant_of(up), same_grad = Backward ? constant_of(grad) : V(1);
       const math::Point<V> same_gate{V(values[PerRow ? row : 0]), V(slopes[PerRow ? row : 0])};
       Doubles total{};
@@ -103,25 +123,15 @@ class Sharer {
       // `access(size)` reaches the step's elements of an operand whose elements have that size.
       const auto step = [&](int64_t i, int64_t count, auto access) GLU_LAMBDA {
         const auto load = [&](const char* from) GLU_LAMBDA {
-          return load_in_order<T, 2>(access(kSize), from + i * kSize);
+          return Stored<T, 2>::load(access(kSize), from + i * kSize).widened();
         };
         const auto own = [&](const S* from) GLU_LAMBDA {
           return load_in_order<S, 2>(Whole{}, reinterpret_cast<const char*>(from + i));
         };
         const auto give = [&](const Rows& o, Sum sum, V v) GLU_LAMBDA {
-          if (sum == Sum::None) return store_in_order<T>(access(kSize), o.at + i * kSize, v);
-          if (sum == Sum::Rows) {
-            char* at = o.at + i * sizeof(double);
-            const Sums before =
-                load_in_order<double, Sums::size / kLanes<double>>(access(sizeof(double)), at);
-            return store_in_order<double>(access(sizeof(double)), at, before + as_doubles(v));
-          }
-          if (count < V::size) v = if_greater(V(count), lane_numbers<V>(), v, V(0));
-          const Sums terms = as_doubles(v);
-          Doubles part = terms.r[0];
-          unrolled<Sums::size / kLanes<double> - 1>([&](int k)
-                                                        GLU_LAMBDA { part += terms.r[k + 1]; });
-          total += part;
+          if (sum == Sum::None) Stored<T, 2>::rounded(v).store(access(kSize), o.at + i * kSize);
+          if (sum == Sum::Rows) add_each(access(sizeof(double)), o.at + i * sizeof(double), v);
+          if (sum == Sum::Columns) total += folded(v, count);
         };
         math::Inputs<V> in;
         if constexpr (Backward) in.grad = grad.constant ? same_grad : load(grad.at);
