@@ -18,7 +18,13 @@ from .race import Race
 from .report import report
 from .results import FORMAT, FORMAT_KEY, PEERS, Cell, Run
 
-_ENVIRONMENT = ("GLU_EXT_CPU_ISA", "ATEN_CPU_CAPABILITY", "THP_MEM_ALLOC_ENABLE", "LD_PRELOAD")
+_ENVIRONMENT = (
+    "GLU_EXT_CPU_ISA",
+    "ATEN_CPU_CAPABILITY",
+    "ONEDNN_MAX_CPU_ISA",
+    "THP_MEM_ALLOC_ENABLE",
+    "LD_PRELOAD",
+)
 _cells: list[Cell] = []
 
 

@@ -33,6 +33,16 @@ def _load_kernels() -> Any:
 kernels = _load_kernels()
 
 
+def accepted(result: Any) -> Any:
+    """A kernel's result, where there is no other way if it declines."""
+    if result is None:
+        raise ValueError(
+            "the kernels cannot take these tensors: one has the wrong shape or device, "
+            "or no memory behind it"
+        )
+    return result
+
+
 @functools.cache
 def _load_cuda() -> bool:
     """Hand the CUDA library, if it was built, to the extension. Neither needs a driver for it."""

@@ -15,47 +15,45 @@ from torch.nn.functional import linear
 from . import _mlp_passes
 from ._checks import check_layer, check_tensor
 from ._extension import kernels
-from ._mlp_passes import Layer, as_rows
-from ._ops import (
+from ._library import (
     GATING_SCHEMA,
     decode,
+    define,
     encode,
-    library,
-    needs_gradients,
-    register,
+    present,
     spread,
+    untracked,
     wants_torch_form,
 )
+from ._mlp_passes import Layer, as_rows
 from ._packed_weights import room_for_gradients
 from ._torch_form import differentiable_gradients
-from ._torch_private import are_addressable, bare_apply, below_autograd, has_storage, is_plain_eager
+from ._torch_private import are_addressable, bare_apply, has_storage, needs_standard_operators
 from .functional import gated
 from .reference.gating import Gating
 
 _WEIGHTS = "Tensor w_gate, Tensor w_up, Tensor w_down, Tensor? b_gate, Tensor? b_up, Tensor? b_down"
-library.define(
-    f"gated_mlp(Tensor x, {_WEIGHTS}, {GATING_SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.pt2_compliant_tag,
-)
-library.define(
-    "gated_mlp_backward(Tensor grad, bool[] needs, Tensor? gate, Tensor? up, Tensor? x, "
-    f"{_WEIGHTS}, {GATING_SCHEMA}) -> Tensor[]",
-    tags=torch.Tag.pt2_compliant_tag,
-)
 
 
 def unfused(layer: Layer, gating: Gating) -> Tensor:
     """The layer as three ``F.linear`` calls around `gated`, which any tensor or transform takes."""
+    return _unfused_with_branches(layer, gating)[0]
+
+
+def _unfused_with_branches(layer: Layer, gating: Gating) -> tuple[Tensor, Tensor, Tensor]:
     gate, up = linear(layer.x, layer.w_gate, layer.b_gate), linear(layer.x, layer.w_up, layer.b_up)
-    return linear(gated(gate, up, gating=gating), layer.w_down, layer.b_down)
+    return linear(gated(gate, up, gating=gating), layer.w_down, layer.b_down), gate, up
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    layer, gating, keep = Layer(*arguments[:7]), decode(*arguments[7:10]), arguments[10]
+    results = _mlp_passes.forward(layer, gating, keep)
+    return results if keep else (results[0], layer.x.new_empty(0), layer.x.new_empty(0))
 
 
 def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    layer, gating, keep = Layer(*arguments[:7]), decode(*arguments[7:10]), arguments[10]
-    if not (kernels and kernels.is_layer(*layer)):
-        check_layer(layer._asdict())
-    results = _mlp_passes.forward(layer, gating, keep)
-    return results if keep else (results[0], layer.x.new_empty(0), layer.x.new_empty(0))
+    check_layer(Layer(*arguments[:7])._asdict())
+    return _forward(*arguments)
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,13 +62,35 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return x.new_empty((*x.shape[:-1], d_out)), x.new_empty(kept), x.new_empty(kept)
 
 
+def _forward_differentiable(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    layer, gating, keep = Layer(*arguments[:7]), decode(*arguments[7:10]), arguments[10]
+    if not needs_standard_operators():
+        return train(*layer, gating, keep, lambda *_: untracked("gated_mlp", *arguments))
+    result, *kept = _unfused_with_branches(layer, gating)
+    gate, up = (as_rows(branch) if keep else branch.new_empty(0) for branch in kept)
+    return result, gate, up
+
+
+define(
+    f"gated_mlp(Tensor x, {_WEIGHTS}, {GATING_SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)",
+    kernel=_forward_kernel,
+    fake=_forward_fake,
+    attempt=lambda *given: _forward(*given) if kernels.is_layer(*given[:7]) else None,
+    differentiable=_forward_differentiable,
+)
+
+
 def _backward_kernel(
     grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any
 ) -> list[Tensor]:
     layer = Layer(*rest[:7])
     _check_backward(grad, needs, layer, gate, up)
-    found = _mlp_passes.backward(grad, needs, layer, gate, up, decode(*rest[7:]))
-    return [gradient for gradient in found if gradient is not None]
+    return present(_mlp_passes.backward(grad, needs, layer, gate, up, decode(*rest[7:])))
+
+
+def _backward_attempt(*arguments: Any) -> list[Tensor] | None:
+    tensors = [value for value in arguments if isinstance(value, Tensor)]
+    return _backward_kernel(*arguments) if are_addressable(tensors) else None
 
 
 def _check_backward(grad: Tensor, needs: list[bool], layer: Layer, gate: Any, up: Any) -> None:
@@ -99,6 +119,25 @@ def _backward_fake(grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: A
     return [grad.new_empty(shape) for shape, need in zip(shapes, needs, strict=True) if need]
 
 
+def _backward_differentiable(
+    grad: Tensor, needs: list[bool], gate: Any, up: Any, *rest: Any
+) -> list[Tensor]:
+    layer, gating = Layer(*rest[:7]), decode(*rest[7:])
+    if layer.x is not None:
+        gate = up = None  # a trace has detached them, as it does every saved output
+    return present(_gradients_in_torch(grad, needs, layer, gate, up, gating))
+
+
+define(
+    "gated_mlp_backward(Tensor grad, bool[] needs, Tensor? gate, Tensor? up, Tensor? x, "
+    f"{_WEIGHTS}, {GATING_SCHEMA}) -> Tensor[]",
+    kernel=_backward_kernel,
+    fake=_backward_fake,
+    attempt=_backward_attempt,
+    differentiable=_backward_differentiable,
+)
+
+
 def _save(ctx: Any, layer: Sequence[Any], gating: Gating, gate: Any, up: Any) -> None:
     """Keeps ``gate`` and ``up`` if given, and ``x`` only for them or for a weight's gradient."""
     needs = ctx.needs_input_grad
@@ -112,59 +151,44 @@ def _gradients(ctx: Any, grad: Any, *of_kept: Any) -> Sequence[Tensor | None]:
     gate, up, *tensors = ctx.saved_tensors
     layer, needs, gating = Layer(*tensors), ctx.needs_input_grad[:7], ctx.gating
     if gate is not None and not (of_kept[0] is of_kept[1] is None):
-        return _differentiable(ctx, grad, of_kept, layer, gate, up)
+        if grad is None:
+            grad = gate.new_zeros((*ctx.leading, len(layer.w_down)))
+        return _gradients_in_torch(grad, needs, layer, gate, up, gating, of_kept)
     if grad is None:
         return [None] * len(layer)
     if not torch.is_grad_enabled() and are_addressable([grad]) and has_storage(grad):
         room = room_for_gradients(layer.w_gate, layer.w_up)
         return _mlp_passes.backward(grad, needs, layer, gate, up, gating, room)
     if wants_torch_form(grad):
-        if gate is not None:
-            return _differentiable(ctx, grad, of_kept, layer, gate, up)
-        return differentiable_gradients(lambda *t: unfused(Layer(*t), gating), layer, needs, grad)
+        return _gradients_in_torch(grad, needs, layer, gate, up, gating)
     found = torch.ops.glu_ext.gated_mlp_backward(grad, needs, gate, up, *layer, *encode(gating))
     return spread(found, needs)
 
 
-def _differentiable(
-    ctx: Any, grad: Any, of_kept: Sequence[Any], layer: Layer, gate: Tensor, up: Tensor
+def _gradients_in_torch(
+    grad: Tensor,
+    needs: Sequence[bool],
+    layer: Layer,
+    gate: Any,
+    up: Any,
+    gating: Gating,
+    of_kept: Sequence[Any] = (None, None),
 ) -> list[Tensor | None]:
     """The gradients in PyTorch's operators. ``of_kept`` reach the saved ``gate`` and ``up``."""
-    needs, gating = ctx.needs_input_grad[:7], ctx.gating
-    rows = gate.new_zeros(len(gate), len(layer.w_down)) if grad is None else as_rows(grad)
+    if gate is None:
+        return differentiable_gradients(lambda *t: unfused(Layer(*t), gating), layer, needs, grad)
     d_gate: Any
     d_up: Any
     d_gate, d_up, *of_down = differentiable_gradients(
         lambda g, u, weight, bias: linear(gated(g, u, gating=gating), weight, bias),
         (gate, up, layer.w_down, layer.b_down),
         (True, True, needs[3], needs[6]),
-        rows,
+        as_rows(grad),
     )
     d_gate, d_up = (d if e is None else d + e for d, e in zip((d_gate, d_up), of_kept, strict=True))
     return _mlp_passes.all_gradients(
-        d_gate, d_up, of_down, needs, layer, ctx.leading, lambda a, b, c=0, out=None: a @ b + c
+        d_gate, d_up, of_down, needs, layer, grad.shape[:-1], lambda a, b, c=0, out=None: a @ b + c
     )
-
-
-def _operator(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    if is_plain_eager() and kernels and kernels.is_layer(*arguments[:7]):
-        return _forward_kernel(*arguments)
-    with below_autograd():
-        return torch.ops.glu_ext.gated_mlp.default(*arguments)
-
-
-def _forward_autograd(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    if not needs_gradients(arguments[:7]):
-        return _operator(*arguments)
-    return train(*arguments[:7], decode(*arguments[7:10]), arguments[10], _through_operator)
-
-
-def _through_operator(layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Tensor, Tensor]:
-    return _operator(*layer, *encode(gating), keep)
-
-
-register("gated_mlp", _forward_kernel, _forward_fake, _forward_autograd)
-register("gated_mlp_backward", _backward_kernel, _backward_fake)
 
 
 class GatedMLPFunction(torch.autograd.Function):

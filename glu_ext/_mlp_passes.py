@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._extension import kernels
-from ._ops import accepted
+from ._extension import accepted, kernels
 from ._products import even_share, linear, product
 from .reference.gating import Gating
 

@@ -6,8 +6,7 @@ None of them is differentiable, and none is touched by autocast.
 import torch
 from torch import Tensor
 
-from ._extension import kernels
-from ._ops import accepted
+from ._extension import accepted, kernels
 from ._torch_private import cpu_has_fast_gemm, is_any_autocast_enabled, onednn_linear
 
 # Below this many multiplications, a product takes less time than oneDNN does to start one.

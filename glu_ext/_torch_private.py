@@ -109,6 +109,11 @@ def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return module._modules  # type: ignore[return-value]
 
 
+def may_mutate_saved_tensors() -> bool:
+    """Inside ``allow_mutation_on_saved_tensors``, which misses a saved view that has an offset."""
+    return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
+
+
 def in_backward() -> bool:
     """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
     return torch._C._current_graph_task_id() != -1

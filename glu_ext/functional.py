@@ -13,6 +13,7 @@ from . import _backend, _ops, _reference_backend, _torch_form
 from ._checks import check_out, check_overlap, checked_operands, gelu_named
 from ._dtensor import is_dtensor, on_shards
 from ._extension import kernels
+from ._library import encode
 from ._operands import Operands, empty_result
 from ._torch_private import are_addressable, is_plain_eager
 from .reference.gating import Gating, as_gating
@@ -113,7 +114,7 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
     if backend == "reference":
         return _reference_backend.gated(operands, gating, layout, dim)
     if not are_addressable(tensors):
-        return torch.ops.glu_ext.gated(*operands, *_ops.encode(gating), layout, dim)
+        return torch.ops.glu_ext.gated(*operands, *encode(gating), layout, dim)
     result = _ops.run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
     if is_grad_enabled() and kernels.any_requires_grad(*tensors):
         return _ops.track((result, gating, layout, dim), *operands)

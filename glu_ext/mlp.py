@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from . import _backend, _mlp_ops, _mlp_passes
 from ._checks import check_layer
 from ._extension import kernels
+from ._library import encode, needs_gradients
 from ._mlp_passes import Layer, autocast_dtype
-from ._ops import encode, needs_gradients
 from ._torch_private import (
     are_addressable,
     is_any_autocast_enabled,

@@ -56,3 +56,16 @@ def test_neighbouring_parameters_keep_gradients_of_their_own():
     w_gate, w_up = (half.requires_grad_() for half in randn(2, 16, 8).unbind())
     glu_ext.gated_mlp(randn(3, 8), w_gate, w_up, randn(8, 16)).sum().backward()
     assert w_gate.grad.untyped_storage().nbytes() == w_gate.nbytes
+
+
+def test_a_weight_changed_while_that_is_allowed():
+    def gradient(model):
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            y = model(x)
+            with torch.no_grad():
+                model.both.weight.mul_(2)
+            return torch.autograd.grad(y.sum(), x)
+
+    stock, patched, _ = twins(Packed())
+    x = wide_input().requires_grad_()
+    assert_close(gradient(patched), gradient(stock))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._checks import DTYPES
 from .._packed_weights import halves
-from .._torch_private import children, parameters_if_unhooked
+from .._torch_private import children, may_mutate_saved_tensors, parameters_if_unhooked
 from ..functional import gated
 from ..nn import _watch
 from ..nn._projections import fused_mlp, plain_weights
@@ -114,7 +114,7 @@ class FusedMLP:
             up = plain_weights(parts.get(self.up))
             return None if up is None or up[0].shape != gate[0].shape else (gate, up, down)
         weight, bias = gate
-        if weight.shape[0] != 2 * down[0].shape[-1]:
+        if weight.shape[0] != 2 * down[0].shape[-1] or may_mutate_saved_tensors():
             return None
         w, b = halves(weight), (None, None) if bias is None else bias.chunk(2)
         first, last = (w[0], b[0]), (w[1], b[1])
