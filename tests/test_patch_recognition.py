@@ -83,7 +83,7 @@ def leaks_a_gradient(g, u):
         lambda g, u: F.silu(g.clamp(-7, 7)) * u,
         lambda g, u: F.silu(g) * u.clamp(max=7),
         lambda g, u: F.silu(g) * u.clamp(-1e30, 7e30),
-        lambda g, u: g.clamp(min=0) * u,  # has slope 1 at 0, where relu has 0
+        lambda g, u: (g + F.relu(-g)) * u,  # has slope 1 at 0, where relu has 0
         lambda g, u: F.silu(g) * u * u,
         lambda g, u: 0.5 * g * (1 + torch.tanh(0.7979 * (g + 0.0447 * g**3))) * u,
         lambda g, u: torch.where(g > 1e6, 0, F.silu(g)) * u,
