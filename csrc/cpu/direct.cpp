@@ -88,13 +88,13 @@ struct Loop {
   static GLU_INLINE void prefetch(const Run& run, const Row& row, int64_t at, int64_t end) {
     const bool wraps = at + run.bytes_ahead >= end;
     const auto ahead = [&](int slot) GLU_LAMBDA {
-      return row[slot] + (slot == Gate ? at << run.pairs_in : at) +
+      return row[slot] + (slot == Gate ? at << run.pairs_in : at & run.moves[slot]) +
              (wraps ? run.ahead[1][slot] : run.ahead[0][slot]);
     };
     const char *gate = ahead(Gate), *up = run.pairs_in ? gate + kBytes<N> : ahead(Up);
     for (int64_t line = 0; line < kBytes<N>; line += 64) {
       __builtin_prefetch(gate + line), __builtin_prefetch(up + line);
-      if (Backward && run.moves[Grad]) __builtin_prefetch(ahead(Grad) + line);
+      if constexpr (Backward) __builtin_prefetch(ahead(Grad) + line);
     }
   }
 
