@@ -26,6 +26,7 @@ from .tools import (
     cache_bytes,
     compiled,
     device_copy,
+    gated_by,
     grid,
     kept_for_backward,
     needs_cuda,
@@ -48,12 +49,6 @@ VARIANTS = [
 ]
 # Tensors of the result's size that each mode must read or write.
 PASSES = {"fwd": 3, "out": 3, "bwd": 5, "train": 8}
-
-
-def ours(gating: glu_ext.Gating | str) -> Function:
-    # A plain function, as the baseline is: `partial` with keywords would cost more.
-    gated = glu_ext.gated
-    return lambda gate, up: gated(gate, up, gating=gating)
 
 
 def backward_alone(function: Function, inputs: Sequence[Tensor], grad: Tensor) -> Call:
@@ -91,7 +86,7 @@ class Case:
 
     def contenders(self, activation: str, *, with_compile: bool = True) -> Builders:
         builders = {
-            "ours": lambda: self.call(ours(activation)),
+            "ours": lambda: self.call(gated_by(activation)),
             "eager": lambda: self.call(eager_gate(activation)),
         }
         if with_compile:
@@ -151,12 +146,12 @@ def _layouts(race: Race, device: str, shape: str, variant: str, dtype: str, mode
                 lambda x: gated(x, gating=gating, layout=layout), partial(pack, layout)
             )
         if variant == "row_strided":
-            return case.call(ours(gating), lambda *both: torch.cat(both, -1).chunk(2, -1))
-        return case.call(ours(gating))
+            return case.call(gated_by(gating), lambda *both: torch.cat(both, -1).chunk(2, -1))
+        return case.call(gated_by(gating))
 
     race.time(
         f"{device} layouts",
-        {"ours": build, "plain": lambda: plain.call(ours("silu"))},
+        {"ours": build, "plain": lambda: plain.call(gated_by("silu"))},
         device_time=device == "cuda",
         scale={"plain": case.gate.numel() / plain.gate.numel()},
         length=0.5,
@@ -219,7 +214,7 @@ def test_kept(race: Race, device: str, activation: str, dtype: str, mode: str) -
     race.count(
         f"{device} gate kept",
         lambda: {
-            "ours": kept_for_backward(device, ours(activation), inputs),
+            "ours": kept_for_backward(device, gated_by(activation), inputs),
             "eager": kept_for_backward(device, eager_gate(activation), inputs),
             "inputs": sum(tensor.nbytes for tensor in inputs),
         },

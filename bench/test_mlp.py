@@ -25,6 +25,7 @@ from .tools import (
     cache_bytes,
     compiled,
     device_copy,
+    draw_weights,
     grid,
     kept_for_backward,
     needs_cuda,
@@ -49,16 +50,10 @@ def _as_stored(*weights: Tensor) -> Sequence[Tensor]:
     return weights
 
 
-def draw_weights(device: str, layer: str, dtype: str) -> list[Tensor]:
-    d_model, d_ff = sizes(layer)
-    shapes = [(d_ff, d_model), (d_ff, d_model), (d_model, d_ff)]
-    return [randn(shape, dtype, device, shape[1] ** -0.5) for shape in shapes]
-
-
 @lru_cache(maxsize=1)
 def draw_layers(device: str, layer: str, dtype: str) -> list[list[Tensor]]:
     """Layers whose hidden units are the same but in another order: any one gives the result."""
-    first = w_gate, w_up, w_down = draw_weights(device, layer, dtype)
+    first = w_gate, w_up, w_down = draw_weights(sizes(layer), dtype, device)
     count = math.ceil(CACHES * cache_bytes(device) / (3 * w_gate.nbytes))
     return [
         first,
@@ -174,7 +169,7 @@ def test_kept(race: Race, device: str, activation: str, dtype: str, mode: str) -
     """The growth from 256 tokens to 512, which leaves out weights and their autocast copies."""
     autocast = dtype == "autocast"
     stored = "fp32" if autocast else dtype
-    weights = [weight.requires_grad_() for weight in draw_weights(device, "256x1024", stored)]
+    weights = [weight.requires_grad_() for weight in draw_weights((256, 1024), stored, device)]
 
     def kept(function: Function) -> int:
         def layer(x: Tensor) -> Tensor:
@@ -198,7 +193,10 @@ def test_kept(race: Race, device: str, activation: str, dtype: str, mode: str) -
 def test_peak(race: Race, device: str, layer: str, dtype: str) -> None:
     if layer == MEDIUM and device == "cpu" and not race.full:
         pytest.skip("slow; use --full")
-    weights, x = draw_weights(device, layer, dtype), randn((8192, sizes(layer)[0]), dtype, device)
+    weights, x = (
+        draw_weights(sizes(layer), dtype, device),
+        randn((8192, sizes(layer)[0]), dtype, device),
+    )
 
     def peak(function: Function) -> int:
         function(x[:64], *weights)  # libraries make their workspaces

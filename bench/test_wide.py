@@ -8,7 +8,7 @@ import torch
 from glu_ext import gated
 
 from .race import Race
-from .tools import DEVICES, DTYPES, grid, randn, sizes
+from .tools import DEVICES, DTYPES, gated_by, grid, randn, sizes
 from .wide import (
     ACTIVATIONS,
     IMAGES,
@@ -21,7 +21,6 @@ from .wide import (
     SHAPE,
     channels_last,
     draw,
-    gated_by,
     run,
     swiglu,
 )

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from glu_ext import Gating
+from glu_ext import Gating, gated
 from glu_ext._measure.baseline import Function
 from glu_ext._measure.timing import Call
 
@@ -56,6 +56,18 @@ def randn(shape: Sequence[int], dtype: str, device: str, scale: float = 1.0) -> 
     for part in result.view(-1).split(_BLOCK):
         part.copy_(block[: len(part)])
     return result
+
+
+def draw_weights(widths: Sequence[int], dtype: str, device: str) -> list[Tensor]:
+    """Of gate, up and down, given d_model and d_ff."""
+    d_model, d_ff = widths
+    shapes = [(d_ff, d_model), (d_ff, d_model), (d_model, d_ff)]
+    return [randn(shape, dtype, device, shape[1] ** -0.5) for shape in shapes]
+
+
+def gated_by(gating: Gating | str) -> Function:
+    # A plain function, as the baseline is: `partial` with keywords would cost more.
+    return lambda gate, up: gated(gate, up, gating=gating)
 
 
 @cache

@@ -14,7 +14,7 @@ from glu_ext import Gating, gated
 from glu_ext._measure.baseline import Function, eager_gate, step
 
 from .race import Race
-from .tools import GPT_OSS, randn
+from .tools import GPT_OSS, draw_weights, gated_by, randn
 
 MODES = ["fwd", "train"]
 SHAPE, ROW = (256, 1024), (1, 1024)
@@ -45,19 +45,14 @@ def run(
     )
 
 
-def gated_by(gating: Gating | str) -> Function:
-    return lambda gate, up: gated(gate, up, gating=gating)
-
-
 def draw(device: str, dtype: str) -> Draw:
     return lambda *shape: randn(shape, dtype, device)
 
 
 def layer_inputs(shape: Sequence[int], dtype: str, device: str) -> list[Tensor]:
     """``x`` and three weights, given tokens, d_model and d_ff."""
-    tokens, d_model, d_ff = shape
-    shapes = [(tokens, d_model), (d_ff, d_model), (d_ff, d_model), (d_model, d_ff)]
-    return [randn(each, dtype, device, each[1] ** -0.5) for each in shapes]
+    x = randn(shape[:2], dtype, device, shape[1] ** -0.5)
+    return [x, *draw_weights(shape[1:], dtype, device)]
 
 
 # As users write them.

@@ -28,7 +28,12 @@ from ._library import (
 from ._mlp_passes import Layer, as_rows
 from ._packed_weights import room_for_gradients
 from ._torch_form import differentiable_gradients
-from ._torch_private import are_addressable, bare_apply, has_storage, needs_standard_operators
+from ._torch_private import (
+    are_addressable,
+    are_plain_gradients,
+    bare_apply,
+    needs_standard_operators,
+)
 from .functional import gated
 from .reference.gating import Gating
 
@@ -156,7 +161,7 @@ def _gradients(ctx: Any, grad: Any, *of_kept: Any) -> Sequence[Tensor | None]:
         return _gradients_in_torch(grad, needs, layer, gate, up, gating, of_kept)
     if grad is None:
         return [None] * len(layer)
-    if not torch.is_grad_enabled() and are_addressable([grad]) and has_storage(grad):
+    if are_plain_gradients([grad]):
         room = room_for_gradients(layer.w_gate, layer.w_up)
         return _mlp_passes.backward(grad, needs, layer, gate, up, gating, room)
     if wants_torch_form(grad):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._extension import kernels
-from ._torch_private import are_addressable, bare_apply, has_storage
+from ._torch_private import are_addressable, are_plain_gradients, bare_apply
 
 
 def halves(weight: Tensor) -> tuple[Tensor, ...]:
@@ -46,10 +46,7 @@ class _Halves(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, last: Tensor) -> Tensor:
-        plain = (
-            not torch.is_grad_enabled() and are_addressable([first, last]) and has_storage(first)
-        )
-        if plain and _are_adjacent(first, last):
+        if are_plain_gradients([first, last]) and _are_adjacent(first, last):
             return first.as_strided((2 * len(first), first.shape[1]), (first.shape[1], 1))
         return torch.cat([first, last])
 

@@ -55,6 +55,15 @@ def are_addressable(tensors: list[Tensor]) -> bool:
     )
 
 
+def are_plain_gradients(gradients: list[Tensor]) -> bool:
+    """Whether they are addressable, in a backward pass that is not differentiated or batched."""
+    return (
+        not torch.is_grad_enabled()
+        and are_addressable(gradients)
+        and all(map(has_storage, gradients))
+    )
+
+
 def _only_sets_default_device() -> bool:
     return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
 

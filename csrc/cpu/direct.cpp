@@ -48,8 +48,7 @@ GLU_INLINE int64_t bytes_to_alignment(const Run& run, const Row& row, int64_t si
 
 template <class A, class T, bool Backward>
 struct Loop {
-  // As many registers side by side as the formula's live values leave room for.
-  static constexpr int kWhole = kRegisters == 32 && !Backward ? 4 : 2;
+  static constexpr int kWhole = kSideBySide<Backward>;
   // The end of a row takes the smallest steps, since narrow rows are little else.
   static constexpr int kPart = 2;
   static constexpr int64_t kSize = sizeof(T);

@@ -152,6 +152,10 @@ struct Lanes {
   }
 };
 
+// As many registers side by side as the formula's live values leave room for.
+template <bool Backward>
+constexpr int kSideBySide = kRegisters == 32 && !Backward ? 4 : 2;
+
 // 0, 1, 2, ...
 template <class V>
 GLU_INLINE V lane_numbers() {

@@ -46,10 +46,6 @@ struct Dense {
   bool plain;
 };
 
-// As many registers side by side as the formula's live values leave room for.
-template <bool Backward>
-constexpr int kSideBySide = kRegisters == 32 && !Backward ? 4 : 2;
-
 // Only these are ever narrow. A choice for each of the others would double the code.
 constexpr bool is_main(int role) {
   return role <= kUp || role == kGrad || role == kOut || role == kGateGrad || role == kUpGrad;
