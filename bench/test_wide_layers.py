@@ -65,6 +65,23 @@ MLPS: dict[str, dict[str, Any]] = {
     device=DEVICES, module=["nn.Gate", *MLPS], tokens=[1, 128], dtype=["fp32", "bf16"], mode=MODES
 )
 def test_module(race: Race, device: str, module: str, tokens: int, dtype: str, mode: str) -> None:
+    run(race, *_module_case(device, module, tokens, dtype), tokens * 1024)
+
+
+@grid(
+    device=DEVICES,
+    module=["nn.Gate", "nn.GatedMLP"],
+    tokens=[1, 128],
+    dtype=["fp32", "bf16"],
+    mode=MODES,
+)
+def test_compiled_module(
+    race: Race, device: str, module: str, tokens: int, dtype: str, mode: str
+) -> None:
+    run(race, *_module_case(device, module, tokens, dtype), tokens * 1024, compiled)
+
+
+def _module_case(device: str, module: str, tokens: int, dtype: str) -> tuple[Pair, list[Tensor]]:
     if module == "nn.Gate":
         inputs = [randn((tokens, 1024), dtype, device) for _ in range(2)]
         pair: Pair = nn.Gate("silu"), _EagerGate()
@@ -72,7 +89,7 @@ def test_module(race: Race, device: str, module: str, tokens: int, dtype: str, m
         inputs = [randn((tokens, 256), dtype, device)]
         mlp = nn.GatedMLP(256, 1024, **MLPS[module], device=device, dtype=DTYPES[dtype])
         pair = mlp.requires_grad_(False), _EagerMLP(mlp)
-    run(race, pair, inputs, tokens * 1024)
+    return pair, inputs
 
 
 # One for each way of writing the layer: separate, packed, with dropout, and experts.

@@ -12,6 +12,7 @@ from gate_checks import assert_accurate, assert_same_bits, each_dtype, extras, p
 from gatings import GATINGS
 
 import glu_ext
+from glu_ext._library import encode
 from glu_ext.reference import ACTIVATIONS
 from glu_ext.reference.gating import LAYOUTS
 
@@ -123,12 +124,15 @@ def test_a_forked_worker_after_the_parent_used_its_threads(set_threads):
     assert_same_bits(got, expected)
 
 
-def test_many_calls_leave_no_memory_behind(device):
-    def held():
-        if device == "cuda":
-            return torch.cuda.memory_allocated()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def held(device):
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
+
+def test_many_calls_leave_no_memory_behind(device):
     def work(count):
         for step in range(count):
             glu_ext.swiglu(gate, up, beta=1 + step / count)
@@ -137,13 +141,28 @@ def test_many_calls_leave_no_memory_behind(device):
             with pytest.raises(ValueError):
                 glu_ext.swiglu(gate.clone(), up[:3])
 
-    if device == "cpu" and sys.platform != "linux":
-        pytest.skip("reads /proc")
     gate, up = pair(8, 2048, device=device)
     tensors, down = extras((8, 2048), device=device), randn(2048, 8, device=device)
     work(100)
-    before, references = held(), sys.getrefcount(gate)
+    before, references = held(device), sys.getrefcount(gate)
     work(1000)
     # Losing even one row at each step would come to 8 MB.
-    assert held() - before < 4e6
+    assert held(device) - before < 4e6
     assert sys.getrefcount(gate) == references
+
+
+def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
+    def work(count):
+        for _ in range(count):
+            torch.autograd.grad(glu_ext.swiglu(gate, up, up_bias=bias), (gate, bias), up)
+            torch.ops.glu_ext.gated(up, up, None, None, None, None, *silu, None, -1)
+            glu_ext.gated_mlp(up, weight, weight, weight)
+
+    (gate, up), bias = pair(2, 16, device=device), randn(16, device=device)
+    weight, silu = randn(16, 16, device=device), encode(glu_ext.Gating())
+    gate.requires_grad_(), bias.requires_grad_()
+    work(1000)
+    before = held(device)
+    assert launches(lambda: work(100_000)) >= 400_000
+    # The smallest block that an allocator gives, lost at each step, would come to 1.6 MB.
+    assert held(device) - before < 1e6
