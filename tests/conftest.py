@@ -9,6 +9,7 @@ import glu_ext
 pytest.register_assert_rewrite("gate_checks", "mlp_checks")
 
 MARKERS = {
+    "slow": "builds, starts processes or downloads; `make test` leaves it to `make test-all`",
     "large": "needs tens of gigabytes; deselect with -m 'not large'",
     "sanitize": "small, compile-free kernel calls, to run under ASan or compute-sanitizer",
 }
