@@ -39,7 +39,10 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 ISAS = {"portable": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
-PER_ISA = [f"csrc/cpu/{name}.cpp" for name in ("direct", "shared", "staged", "project", "table")]
+PER_ISA = [*sorted(map(str, Path("csrc/cpu").glob("*/*.cpp"))), "csrc/cpu/table.cpp"]
+COMPILED_ONCE = sorted(
+    str(path) for name in ("core", "python") for path in Path("csrc", name).glob("*.cpp")
+)
 # A cubin also runs on the later cards of its major version.
 DEFAULT_ARCHS = ["80", "90", "100", "120"]
 # Extra flags for the C++ compiler and the linker, which `make sanitize` sets.
@@ -114,7 +117,7 @@ def find_cutlass() -> Path | None:
 def cpu_extension() -> tuple[Extension, list[Batch]]:
     extension = Extension(
         "glu_ext._C",
-        [*sorted(map(str, Path("csrc/ops").glob("*.cpp"))), "csrc/cpu/launch.cpp"],
+        [*COMPILED_ONCE, "csrc/cpu/launch.cpp"],
         include_dirs=[pybind11.get_include(), *cpp_extension.include_paths()],
         library_dirs=cpp_extension.library_paths(),
         libraries=["torch_cpu"],

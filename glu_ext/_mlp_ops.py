@@ -80,7 +80,9 @@ define(
     f"gated_mlp(Tensor x, {_WEIGHTS}, {GATING_SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)",
     kernel=_forward_kernel,
     fake=_forward_fake,
-    attempt=lambda *given: _forward(*given) if kernels.is_layer(*given[:7]) else None,
+    attempt=lambda *given: (
+        _forward(*given) if kernels.is_ordinary_layer(*given[:7], None) else None
+    ),
     differentiable=_forward_differentiable,
 )
 

@@ -51,10 +51,12 @@ def _like(rows: Tensor, leading: Tensor) -> Tensor:
 
 def _hidden(x: Tensor, layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor, Any, Any]:
     """The hidden tensor, and ``gate`` and ``up`` if they are to be kept."""
-    if x.is_cuda and layer.b_gate is None and layer.b_up is None:
-        found = kernels.gated_gemm(x, layer.w_gate, layer.w_up, gating, keep)
-        if found is not None:
-            return found
+    found = kernels.hidden(
+        x, layer.w_gate, layer.w_up, layer.b_gate, layer.b_up, None, gating, keep
+    )
+    if found != "unfused":
+        gate, up, hidden = found
+        return hidden, gate, up
     gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
     out = None if keep else gate
     hidden = accepted(kernels.gated(gate, up, None, None, None, None, gating, None, 1, out, False))
@@ -63,8 +65,8 @@ def _hidden(x: Tensor, layer: Layer, gating: Gating, keep: bool) -> tuple[Tensor
 
 def infer(layer: Layer, gating: Gating) -> Tensor:
     """The result alone."""
-    result = kernels.mlp(*layer, gating)
-    return infer_in_tiles(layer, gating) if result is None else result
+    result = kernels.mlp(*layer, None, gating)
+    return result if isinstance(result, Tensor) else infer_in_tiles(layer, gating)
 
 
 def infer_in_tiles(layer: Layer, gating: Gating) -> Tensor:
@@ -112,10 +114,8 @@ def backward(
         x = as_rows(layer.x)
         gate, up = linear(x, layer.w_gate, layer.b_gate), linear(x, layer.w_up, layer.b_up)
 
-    found = None
-    if rows.is_cuda:
-        found = kernels.gated_gemm_backward(rows, layer.w_down, gate, up, gating, need_w_down)
-    if found is None:
+    found = kernels.hidden_backward(rows, layer.w_down, gate, up, gating, need_w_down)
+    if found == "unfused":
         # The hidden tensor takes the place of its own gradient.
         d_hidden = product(rows, layer.w_down)
         hidden = d_hidden if need_w_down else None

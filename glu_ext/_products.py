@@ -27,8 +27,8 @@ _LEAST_SIDE = 256
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``x @ weight.T + bias``."""
-    result = kernels.linear(x, weight, bias)
-    return product(x, weight.t(), bias) if result is None else result
+    result = kernels.linears(x, weight, bias, None, None)
+    return product(x, weight.t(), bias) if isinstance(result, str) else result[0]
 
 
 def product(

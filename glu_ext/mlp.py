@@ -54,12 +54,12 @@ def gated_mlp(
     # The extension accepts an ordinary layer in a tenth of the time that the checks below take.
     if _backend.prefers_native and is_plain_eager() and not is_any_autocast_enabled():
         if not (is_grad_enabled() and kernels.any_requires_grad(*given)):
-            result = kernels.mlp(*given, gating)
-            if result is not None:
+            result = kernels.mlp(*given, None, gating)
+            if isinstance(result, Tensor):
                 return result
-            if kernels.is_layer(*given):
+            if result is not None:
                 return _mlp_passes.infer_in_tiles(Layer(*given), as_gating(gating))
-        elif kernels.any_requires_grad(x, w_gate, w_up) and kernels.is_layer(*given):
+        elif kernels.any_requires_grad(x, w_gate, w_up) and kernels.is_ordinary_layer(*given, None):
             return _mlp_ops.train(*given, as_gating(gating), not recompute, _mlp_passes.forward)[0]
 
     gating, layer = as_gating(gating), Layer(*given)

@@ -18,8 +18,8 @@ int main(int, char** argv) {
       if (argv[2] == std::string(a.name)) p.gating.activation = i;
     });
   }
-  p.gating.narrow = {1, 0.01f, 1, INFINITY, INFINITY, INFINITY, -0.0f};
-  p.gating.wide = {1, 0.01, 1, INFINITY, INFINITY, INFINITY, -0.0};
+  p.gating.in_float = {1, 0.01f, 1, INFINITY, INFINITY, INFINITY, -0.0f};
+  p.gating.in_double = {1, 0.01, 1, INFINITY, INFINITY, INFINITY, -0.0};
   const int64_t rows = std::stoi(argv[3]), columns = std::stoi(argv[4]), size = size_of(p.dtype);
   p.ndim = 2, p.size[0] = columns, p.size[1] = rows;
 
@@ -44,11 +44,13 @@ int main(int, char** argv) {
   cpu::portable::direct(p, 0, rows * columns, false);
   flush(3 * bytes);
 
-  Projection q{p.gating, p.dtype, 5, columns, rows};
-  q.x = {p.operand[kGrad].data, columns * size};
-  q.weight = {p.operand[kUp].data, columns * size};
-  q.out = {results, rows * size};
-  cpu::portable::project(q, 0, rows);
+  Job job{p.dtype, 5, rows, columns};
+  job.x = {p.operand[kGrad].data, columns * size};
+  job.weight.rows = {p.operand[kUp].data, columns * size};
+  job.out = {results, rows * size};
+  cpu::JobKernel* few_tokens = cpu::portable::few_tokens(Format::Dense, p.dtype);
+  if ((few_tokens == nullptr) != (p.dtype == DType::Float64)) return 1;
+  if (few_tokens) few_tokens(job, 0, rows);
   flush(5 * rows * size);
 
   std::vector<double> sums(rows);

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     program = tmp_path_factory.mktemp("arm") / "driver"
-    sources = [ROOT / f"csrc/cpu/{name}.cpp" for name in ("direct", "shared", "staged", "project")]
+    sources = sorted(ROOT.glob("csrc/cpu/*/*.cpp"))
     flags = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-static"]
     command = [COMPILER, *flags, "-DGLU_ISA=portable", ROOT / "tests/portable_driver.cpp", *sources]
     subprocess.run([*command, "-o", program], check=True)

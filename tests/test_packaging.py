@@ -65,7 +65,7 @@ def test_an_sdist_installs_with_its_kernels(checkout, tmp_path):
 
 
 def test_only_none_skips_the_extension(checkout, tmp_path):
-    for path in checkout.glob("csrc/cpu/*.cpp"):
+    for path in checkout.glob("csrc/**/*.cpp"):
         path.write_text("#error broken on purpose\n")
     done = install(checkout, tmp_path / "failed", "cpu")
     assert done.returncode != 0 and "broken on purpose" in done.stdout

@@ -91,7 +91,7 @@ def test_the_mlps_own_kernels(cuda, dtype):
     glu_ext.swiglu(tokens, tokens)  # the first call on a card enables its kernels
     hidden = eager(x @ w_gate.T, x @ w_up.T)
     for count in (3, 13):
-        got = kernels.mlp(tokens[:count], *packed, packed[0].T.contiguous(), *[None] * 3, "silu")
+        got = kernels.mlp(tokens[:count], *packed, packed[0].T.contiguous(), *[None] * 4, "silu")
         assert_close([got], [hidden[:count] @ w_gate])
 
     if (
@@ -100,8 +100,8 @@ def test_the_mlps_own_kernels(cuda, dtype):
     ):
         pytest.skip("the rest needs Hopper and a build with CUTLASS")
     for weights in (packed, list(packed.flip(0))[::-1]):  # either may come first in memory
-        got = kernels.gated_gemm(tokens, *weights, "silu", True)
-        assert_close(got, [hidden, x @ w_gate.T, x @ w_up.T])
-    got = kernels.gated_gemm_backward(*on_card(grad, w_down, gate, up), "silu", True)
+        got = kernels.hidden(tokens, *weights, None, None, None, "silu", True)
+        assert_close(got, [x @ w_gate.T, x @ w_up.T, hidden])
+    got = kernels.hidden_backward(*on_card(grad, w_down, gate, up), "silu", True)
     expected = run(gate, up, grad=grad @ w_down, function=eager)
     assert_close(got, [expected["gate"], expected["up"], expected["out"]])

@@ -1,7 +1,8 @@
 // The kernels that are compiled once per instruction set. Each does a range of work on one thread.
 #pragma once
 
-#include "../problem.h"
+#include "../core/job.h"
+#include "../core/problem.h"
 
 namespace glu::cpu {
 
@@ -10,7 +11,7 @@ constexpr int64_t kTile = 512;
 // Rows per partial sum: enough that the partial sums cost a few percent of the traffic.
 constexpr int64_t kSumRows = 64;
 
-// Rows of weights per step of a projection: threads then share no cache line of the result.
+// Rows of weights per step of a product: threads then share no cache line of the result.
 constexpr int64_t kPanelRows = 32;
 
 // The unit of work of the shared and staged kernels.
@@ -41,21 +42,23 @@ GLU_INLINE bool shares_gate(const Problem& p) {
 using DirectKernel = void(const Problem&, int64_t begin, int64_t end, bool stream);
 // Blocks [begin, end): of any problem for `staged`, and of one that shares its gate for `shared`.
 using BlockKernel = void(const Problem&, int64_t begin, int64_t end);
-// Outputs [begin, end).
-using ProjectKernel = void(const Projection&, int64_t begin, int64_t end);
+// Outputs [begin, end) of a job.
+using JobKernel = void(const Job&, int64_t begin, int64_t end);
+// Gives null where this instruction set has no kernel for such weights and inputs.
+using JobKernelFinder = JobKernel*(Format, DType);
 
 struct Kernels {
   DirectKernel* direct;
   BlockKernel* shared;
   BlockKernel* staged;
-  ProjectKernel* project;
+  JobKernelFinder* few_tokens;
 };
 
 #ifdef GLU_ISA
 namespace GLU_ISA {
 DirectKernel direct;
 BlockKernel shared, staged;
-ProjectKernel project;
+JobKernelFinder few_tokens;
 }  // namespace GLU_ISA
 #endif
 

@@ -3,7 +3,9 @@
 #define TORCH_TARGET_VERSION 0x020a000000000000  // the stable ABI of PyTorch 2.10
 #include <torch/csrc/stable/c/shim.h>
 
+#include <algorithm>
 #include <atomic>
+#include <exception>
 #include <stdexcept>
 
 #ifdef __x86_64__
@@ -36,8 +38,8 @@ constexpr int64_t kGrain = 16384;
 constexpr int64_t kChunk = 256;
 // A pass over more bytes than this evicts its own results from a last-level cache.
 constexpr int64_t kStreamingBytes = int64_t{48} << 20;
-// Narrower rows are faster several to a tile, in the staged kernel.
-constexpr int64_t kNarrow = 12;
+// Shorter rows are faster several to a tile, in the staged kernel.
+constexpr int64_t kShortRow = 12;
 // From this size glibc maps fresh pages for every buffer. Below it, it mostly reuses warm ones.
 constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
 constexpr int64_t kHugePage = int64_t{2} << 20;
@@ -69,21 +71,30 @@ std::vector<Isa> detect() {
 
 const std::vector<Isa> available = detect();
 std::atomic<const Isa*> chosen = &available.back();
-#ifdef __x86_64__
-const bool has_amx = [] {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);  // AMX-BF16
-}();
-#endif
 
 template <class F>
 void parallel_for(int64_t count, int64_t grain, F body) {
   if (count <= grain) return body(0, count);
-  const auto call = [](int64_t begin, int64_t end, void* f) { (*static_cast<F*>(f))(begin, end); };
-  if (torch_parallel_for(0, count, grain, call, &body) != 0) {
+  // PyTorch's C interface would reduce an exception to a code, so the first one is carried past it.
+  std::exception_ptr failure;
+  std::atomic_flag has_failed = ATOMIC_FLAG_INIT;
+  auto guarded = [&](int64_t begin, int64_t end) {
+    try {
+      body(begin, end);
+    } catch (...) {
+      if (!has_failed.test_and_set()) failure = std::current_exception();
+    }
+  };
+  const auto call = [](int64_t begin, int64_t end, void* f) {
+    (*static_cast<decltype(guarded)*>(f))(begin, end);
+  };
+  if (torch_parallel_for(0, count, grain, call, &guarded) != 0) {
     throw std::runtime_error("PyTorch's thread pool failed");
   }
+  if (failure) std::rethrow_exception(failure);
 }
+
+int64_t panels_of(const Job& job) { return job.tokens ? ceil_div(job.outputs, kPanelRows) : 0; }
 
 }  // namespace
 
@@ -105,11 +116,29 @@ void set_isa(const std::string& name) {
                               names);
 }
 
+bool is_portable() { return chosen == &available.front(); }
+
+bool has_amx() {
+#ifdef __x86_64__
+  static const bool found = [] {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);  // AMX-BF16
+  }();
+  return found;
+#else
+  return false;
+#endif
+}
+
+bool has_few_tokens_kernel(Format format, DType dtype) {
+  return chosen.load()->kernels->few_tokens(format, dtype) != nullptr;
+}
+
 void run(const Problem& p) {
   const Kernels& kernels = *chosen.load()->kernels;
   const int64_t count = p.size[0] * p.size[1] * p.planes();
-  const bool wide = p.size[0] >= kNarrow, shared = wide && shares_gate(p);
-  if (wide && !shared && p.is_direct()) {
+  const bool long_rows = p.size[0] >= kShortRow, shared = long_rows && shares_gate(p);
+  if (long_rows && !shared && p.is_direct()) {
     const int64_t passes = p.has(kGrad) ? 5 : 3;
     const bool stream = count * size_of(p.dtype) * passes > kStreamingBytes;
     return parallel_for(ceil_div(count, kChunk), kGrain / kChunk, [&](int64_t begin, int64_t end) {
@@ -124,34 +153,31 @@ void run(const Problem& p) {
   });
 }
 
-void run(const Projection& p) {
+void run(const Job* jobs, int count) {
   const Kernels& kernels = *chosen.load()->kernels;
-  const int64_t grain = ceil_div(4 * kGrain, kPanelRows * p.inputs * p.tokens);
-  parallel_for(ceil_div(p.outputs, kPanelRows), grain, [&](int64_t begin, int64_t end) {
-    kernels.project(p, begin * kPanelRows, lesser(end * kPanelRows, p.outputs));
-  });
-}
-
-bool projection_pays(DType dtype, int64_t tokens, int64_t inputs, int64_t outputs) {
-  // So small a result is done before Python has got a library to start on it.
-  constexpr int64_t kSmallResult = 8192;
-  // Under this many bytes in a row, adding up each output's lanes takes longer than filling them.
-  // A library then wins on all but the fewest tokens, unless it lacks the dtype.
-  constexpr int64_t kShallowBytes = 512, kFewest = 4;
-  const int64_t results = tokens * ceil_div(outputs, kPanelRows) * kPanelRows;
-  const bool portable = chosen == &available.front();
-  if (portable && dtype == DType::Float64) return false;
-  if (results <= kSmallResult) return true;
-  if (inputs * size_of(dtype) < kShallowBytes && dtype != DType::Float16) {
-    if (tokens > kFewest && results > 2 * kSmallResult) return false;
+  int64_t panels = 0, multiplications = 0;
+  for (const Job* job = jobs; job < jobs + count; ++job) {
+    if (!kernels.few_tokens(job->weight.format, job->dtype)) {
+      throw std::logic_error("this instruction set has no few-token kernel for these weights");
+    }
+    panels += panels_of(*job);
+    multiplications += panels_of(*job) * kPanelRows * job->inputs * job->tokens;
   }
-  // Past these counts a library's GEMM has earned back its repacking of the weights. It does so
-  // early where it has wider registers than the portable kernel, or a matrix unit.
-  bool library_has_more = portable;
-#ifdef __x86_64__
-  library_has_more = library_has_more || (dtype == DType::BFloat16 && has_amx);
-#endif
-  return tokens <= (library_has_more ? 16 : dtype == DType::Float16 ? 256 : 80);
+  if (panels == 0) return;
+  // The jobs' panels are numbered in one row, and each thread takes a run of them.
+  const int64_t grain = ceil_div(4 * kGrain, multiplications / panels);
+  parallel_for(panels, grain, [&](int64_t begin, int64_t end) {
+    int64_t first_panel = 0;
+    for (const Job* job = jobs; job < jobs + count; ++job) {
+      const int64_t from = std::max(begin - first_panel, int64_t{0});
+      const int64_t to = lesser(end - first_panel, panels_of(*job));
+      if (from < to) {
+        JobKernel* kernel = kernels.few_tokens(job->weight.format, job->dtype);
+        kernel(*job, from * kPanelRows, lesser(to * kPanelRows, job->outputs));
+      }
+      first_panel += panels_of(*job);
+    }
+  });
 }
 
 void advise_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {

@@ -13,11 +13,14 @@ std::vector<std::string> isas();
 std::string isa();
 void set_isa(const std::string& name);
 
-void run(const Problem& problem);
-void run(const Projection& projection);
+// Whether the chosen set is the portable one, and whether the processor has AMX for bfloat16.
+bool is_portable();
+bool has_amx();
+bool has_few_tokens_kernel(Format format, DType dtype);
 
-// Whether a Projection beats a library's GEMM.
-bool projection_pays(DType dtype, int64_t tokens, int64_t inputs, int64_t outputs);
+void run(const Problem& problem);
+// One parallel region for all the jobs. It is an error if one has no kernel.
+void run(const Job* jobs, int count);
 
 // Asks for huge pages under a new buffer, where page faults would cost more than the kernel.
 void advise_huge_pages(char* data, int64_t bytes);

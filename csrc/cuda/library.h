@@ -1,7 +1,8 @@
 // What the CUDA library offers to the bindings. It links to neither Python nor PyTorch.
 #pragma once
 
-#include "../problem.h"
+#include "../core/job.h"
+#include "../core/problem.h"
 
 namespace glu::cuda {
 
@@ -25,11 +26,10 @@ struct Queue {
 //   forward:  hidden = gated(x w_gate^T, x w_up^T), and `gate` and `up` where they are present
 //   backward: from x w_down, where x is the incoming gradient: d_gate, d_up and `hidden` if present
 struct GatedGemm {
-  using Matrix = Projection::Matrix;
   Gating gating;
   DType dtype;
   int64_t tokens, inputs, outputs;
-  Matrix x, w_gate, w_up, w_down;
+  Rows x, w_gate, w_up, w_down;
   char *gate, *up, *hidden, *d_gate, *d_up;  // contiguous
 };
 
@@ -45,7 +45,7 @@ struct Library {
   const char* routes;
   const char* (*probe)(int device, Routes*);
   const char* (*gate)(const Problem&, Queue);
-  const char* (*project)(const Projection&, Queue);
+  const char* (*project)(const Job&, Queue);
   // Null in a build without CUTLASS.
   const char* (*gemm_forward)(const GatedGemm&, Queue);
   const char* (*gemm_backward)(const GatedGemm&, Queue);
@@ -54,7 +54,7 @@ struct Library {
 // The parts of the library.
 const char* probe(int device, Routes*);
 const char* gate(const Problem&, Queue);
-const char* project(const Projection&, Queue);
+const char* project(const Job&, Queue);
 const char* gemm_forward(const GatedGemm&, Queue);
 const char* gemm_backward(const GatedGemm&, Queue);
 

@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "../problem.h"
+#include "../core/problem.h"
 
 namespace glu::cuda {
 
@@ -146,7 +146,7 @@ struct NarrowGating {
   math::Constants<float> constants;
 
   NarrowGating() = default;
-  NarrowGating(const Gating& g) : activation(g.activation), constants(g.narrow) {}
+  NarrowGating(const Gating& g) : activation(g.activation), constants(g.in_float) {}
 
   template <bool Backward, int N>
   GLU_INLINE void apply(Elements<float, N>& e) const {

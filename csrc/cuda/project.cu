@@ -16,7 +16,7 @@ constexpr int kChunk = 32;  // inputs per load of a warp
 
 struct Arguments {
   NarrowGating gating;
-  Projection::Matrix x, top, bottom, out;
+  Rows x, top, bottom, out;
   const char *bias, *b_up;
   int tokens, inputs, outputs;
 };
@@ -118,12 +118,13 @@ void enqueue(const Arguments& a, cudaStream_t stream) {
 
 }  // namespace
 
-const char* project(const Projection& p, Queue queue) {
-  const bool gated = p.w_up.data;
-  const Arguments a{p.gating,      p.x,           p.weight, gated ? p.w_up : p.weight,
-                    p.out,         p.bias,        p.b_up,   int(p.tokens),
-                    int(p.inputs), int(p.outputs)};
-  const auto run = p.dtype == DType::BFloat16
+const char* project(const Job& job, Queue queue) {
+  const bool gated = job.epilogue == Epilogue::Gate;
+  const Rows top = job.weight.rows, bottom = gated ? job.w_up.rows : top;
+  const Arguments a{job.gating,      job.x,           top,      bottom,
+                    job.out,         job.bias,        job.b_up, int(job.tokens),
+                    int(job.inputs), int(job.outputs)};
+  const auto run = job.dtype == DType::BFloat16
                        ? (gated ? enqueue<BFloat16, true> : enqueue<BFloat16, false>)
                        : (gated ? enqueue<Float16, true> : enqueue<Float16, false>);
   return on_device(queue.device, [&] {

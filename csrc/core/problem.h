@@ -1,9 +1,9 @@
-// What the bindings hand to a kernel, on any device: plain data, with no PyTorch in it.
+// What the gate's kernels are given, on any device: plain data, with no PyTorch in it.
 #pragma once
 
 #include <cstdint>
 
-#include "math/gate.h"
+#include "../math/gate.h"
 
 namespace glu {
 
@@ -43,15 +43,15 @@ GLU_INLINE void with_type(DType dtype, F&& f) {
 struct Gating {
   int activation;     // index into math::Activations
   math::Level level;  // the lowest that covers the constants
-  math::Constants<float> narrow;
-  math::Constants<double> wide;
+  math::Constants<float> in_float;
+  math::Constants<double> in_double;
 
   template <class S>
   GLU_INLINE const math::Constants<S>& constants() const {
     if constexpr (std::is_same_v<S, float>) {
-      return narrow;
+      return in_float;
     } else {
-      return wide;
+      return in_double;
     }
   }
 };
@@ -62,12 +62,12 @@ constexpr int kInputs = kGrad;
 constexpr int kRoles = kGradients + kInputs;
 constexpr int kGateGrad = kGradients + kGate, kUpGrad = kGradients + kUp;
 
-// Dimension 0 is the innermost (columns), and 1 the next (rows). The bindings merge dimensions
-// where they can, and loop over any beyond these.
+// Dimension 0 is the innermost (columns), and 1 the next (rows). A Plan merges dimensions
+// where it can, and loops over any beyond these.
 constexpr int kMaxDims = 5;
 
 // The gradient of a broadcast input is written as float64 partial sums, one per Block along the
-// dimension named here. The bindings add them up, so the order never depends on the threads.
+// dimension named here. A Plan adds them up, so the order never depends on the threads.
 enum class Sum : uint8_t { None, Columns, Rows };
 struct Block {
   int64_t columns, rows;
@@ -133,20 +133,6 @@ struct Problem {
     }
     return true;
   }
-};
-
-// out = x weight^T + bias for a few tokens. With `w_up`, that goes through the gate, whose level
-// must not be Full. Everything has one dtype, and rows are dense.
-struct Projection {
-  struct Matrix {
-    char* data;
-    int64_t stride;  // in bytes
-  };
-  Gating gating;
-  DType dtype;
-  int64_t tokens, inputs, outputs;
-  Matrix x, weight, w_up, out;
-  const char *bias, *b_up;
 };
 
 }  // namespace glu

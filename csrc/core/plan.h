@@ -1,29 +1,30 @@
 // Turns the operands of a call, whatever their ranks and strides, into Problems.
 #pragma once
 
-#include "tensor.h"
+#include "host.h"
 
-namespace glu::ops {
+namespace glu::core {
 
 class Plan {
  public:
-  // `result` gives the shape and dtype. Every view that is present must broadcast to it.
-  Plan(const Gating& gating, const View& result, const View (&views)[kRoles]);
+  // `result` gives the shape and dtype. Every view that is given must broadcast to it.
+  Plan(Host& host, const Gating& gating, const View& result, const View (&views)[kRoles]);
 
   // Whether the tensor in `role` has fewer elements than the result.
   bool is_broadcast(int role) const;
   // Redirects the gradient in `role`, which is broadcast, to a new tensor of partial sums.
-  py::object make_partial_sums(int role, py::handle gradient);
+  void make_partial_sums(int role, const View& gradient, View& partial_sums);
   // Adds those up into the gradient.
-  void finish_sum(int role, py::handle partial_sums, py::handle gradient) const;
+  void finish_sum(int role, const View& partial_sums, const View& gradient) const;
 
   void run();
 
  private:
   bool belongs_inside(int a, int b) const;
-  bool finish_small_sum(int role, py::handle partial_sums, py::handle gradient) const;
+  void finish_small_sum(int role, const View& partial_sums, const View& gradient) const;
   void run_from(int dim);
 
+  Host& host;
   Problem problem;
   int device, ndim = 0;
   int roles[kRoles], role_count = 0;
@@ -33,4 +34,4 @@ class Plan {
   int64_t final_stride[kInputs][kMaxRank];
 };
 
-}  // namespace glu::ops
+}  // namespace glu::core

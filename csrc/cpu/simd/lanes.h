@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "../problem.h"
+#include "../../core/problem.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>

@@ -5,16 +5,42 @@
 #include "device.h"
 #include "gating.h"
 
-namespace glu::ops {
+namespace glu::core {
+namespace {
 
-Plan::Plan(const Gating& gating, const View& result, const View (&views)[kRoles])
-    : device(result.device) {
+// Adding up this many partial sums here takes as long as PyTorch's three calls do to start.
+constexpr int64_t kSmallSum = 2048;
+
+// Writes `values` to a dense tensor in its dtype: the identity gate, times 1, rounds them.
+void round_into(Host& host, double* values, const View& dense) {
+  View views[kRoles];
+  View &source = views[kGate], &one = views[kUp], &out = views[kOut];
+  out = dense;
+  out.ndim = 1;
+  out.size[0] = dense.numel();
+  out.stride[0] = size_of(out.dtype);
+  source = out;
+  source.data = reinterpret_cast<char*>(values);
+  source.dtype = DType::Float64;
+  source.stride[0] = sizeof(double);
+  double unit = 1;
+  one = source;
+  one.data = reinterpret_cast<char*>(&unit);
+  one.ndim = 0;
+  static const Gating identity = make_gating("identity", {});
+  Plan(host, identity, source, views).run();
+}
+
+}  // namespace
+
+Plan::Plan(Host& caller, const Gating& gating, const View& result, const View (&views)[kRoles])
+    : host(caller), device(result.device) {
   problem.gating = gating;
   problem.dtype = result.dtype;
   for (int role = 0; role < kRoles; ++role) {
     const View& view = views[role];
-    problem.operand[role] = {view.data, {}, view.present ? view.dtype : result.dtype, Sum::None};
-    if (view.present) roles[role_count++] = role;
+    problem.operand[role] = {view.data, {}, view.is_given() ? view.dtype : result.dtype, Sum::None};
+    if (view.is_given()) roles[role_count++] = role;
   }
   const auto each_role = [&](auto f) { std::for_each(roles, roles + role_count, f); };
 
@@ -70,7 +96,7 @@ bool Plan::is_broadcast(int role) const {
   return false;
 }
 
-py::object Plan::make_partial_sums(int role, py::handle gradient) {
+void Plan::make_partial_sums(int role, const View& gradient, View& partial_sums) {
   Operand& o = problem.operand[role];
   int64_t* strides = stride[role];
   for (int d = 0; d < ndim; ++d) final_stride[role - kGradients][d] = strides[d] / size_of(o.dtype);
@@ -85,59 +111,44 @@ py::object Plan::make_partial_sums(int role, py::handle gradient) {
     o.sum = Sum::Rows;
     shape[ndim - 2] = ceil_div(size[1], block.rows);
   }
-  View view;
-  py::object partial_sums = new_empty(gradient, shape, ndim, view, true);
-  o.data = view.data;
-  o.dtype = view.dtype;
-  std::reverse_copy(view.stride, view.stride + ndim, strides);
-  return partial_sums;
+  host.empty_float64(gradient, shape, ndim, partial_sums);
+  o.data = partial_sums.data;
+  o.dtype = partial_sums.dtype;
+  std::reverse_copy(partial_sums.stride, partial_sums.stride + ndim, strides);
 }
 
-bool Plan::finish_small_sum(int role, py::handle partial_sums, py::handle gradient) const {
-  constexpr int64_t kMost = 2048;  // this many take as long as PyTorch's three calls do to start
-  View parts, views[kRoles];
-  View &total = views[kGate], &one = views[kUp], &out = views[kOut];
-  if (!parts.read(partial_sums) || parts.numel() > kMost || !out.read(gradient)) return false;
-
+void Plan::finish_small_sum(int role, const View& partial_sums, const View& gradient) const {
   const int64_t* steps = final_stride[role - kGradients];
-  const int64_t count = out.numel();
-  double sums[kMost], unit = 1;
-  std::fill_n(sums, count, 0);
+  const auto* parts = reinterpret_cast<const double*>(partial_sums.data);
+  double sums[kSmallSum];
+  std::fill_n(sums, gradient.numel(), 0);
   int64_t index[kMaxRank] = {}, to = 0;
-  for (int64_t left = parts.numel(), from = 0; left; --left) {
-    sums[to] += reinterpret_cast<const double*>(parts.data)[from++];
-    for (int d = 0; d < ndim; to -= std::exchange(index[d], 0) * steps[d], ++d) {
+  const int64_t count = partial_sums.numel();
+  for (int64_t from = 0; from < count; ++from) {
+    sums[to] += parts[from];
+    for (int d = 0; d < ndim; ++d) {  // counts on, carrying into the next dimension
       to += steps[d];
-      if (++index[d] < parts.size[ndim - 1 - d]) break;
+      if (++index[d] < partial_sums.size[ndim - 1 - d]) break;
+      to -= index[d] * steps[d];
+      index[d] = 0;
     }
   }
-
-  // The gradient is dense. Multiplying by 1 rounds the sums into it.
-  out.ndim = 1, out.size[0] = count, out.stride[0] = size_of(out.dtype);
-  total = out;
-  total.data = reinterpret_cast<char*>(sums), total.dtype = DType::Float64,
-  total.stride[0] = sizeof(double);
-  one = total;
-  one.data = reinterpret_cast<char*>(&unit), one.ndim = 0;
-  static const py::handle identity = py::str("identity").release();
-  Plan(read_gating(identity), total, views).run();
-  return true;
+  round_into(host, sums, gradient);
 }
 
-void Plan::finish_sum(int role, py::handle partial_sums, py::handle gradient) const {
-  if (device == kCpu && finish_small_sum(role, partial_sums, gradient)) return;
-  const py::tuple extents = partial_sums.attr("shape");
-  py::list summed, shape, strides;
+void Plan::finish_sum(int role, const View& partial_sums, const View& gradient) const {
+  if (device == kCpu && partial_sums.numel() <= kSmallSum) {
+    return finish_small_sum(role, partial_sums, gradient);
+  }
+  View target = gradient;
+  target.ndim = ndim;
   for (int axis = 0; axis < ndim; ++axis) {
     const int d = ndim - 1 - axis;
     const int64_t step = final_stride[role - kGradients][d];
-    if (step == 0 && extents[axis].cast<int64_t>() > 1) summed.append(axis);
-    shape.append(step == 0 ? 1 : size[d]);
-    strides.append(step);
+    target.size[axis] = step == 0 ? 1 : size[d];
+    target.stride[axis] = step * size_of(gradient.dtype);
   }
-  const py::object total = summed.empty() ? py::reinterpret_borrow<py::object>(partial_sums)
-                                          : partial_sums.attr("sum")(summed, true);
-  gradient.attr("as_strided")(shape, strides).attr("copy_")(total);
+  host.sum_into(partial_sums, target);
 }
 
 void Plan::run() {
@@ -150,14 +161,17 @@ void Plan::run() {
 }
 
 void Plan::run_from(int dim) {
-  if (dim < kMaxDims) return launch(device, problem);
+  if (dim < kMaxDims) return launch(host, device, problem);
   const auto advance = [&](int64_t steps) {
     for (int k = 0; k < role_count; ++k) {
       problem.operand[roles[k]].data += steps * stride[roles[k]][dim];
     }
   };
-  for (int64_t i = 0; i < size[dim]; ++i, advance(1)) run_from(dim - 1);
+  for (int64_t i = 0; i < size[dim]; ++i) {
+    run_from(dim - 1);
+    advance(1);
+  }
   advance(-size[dim]);
 }
 
-}  // namespace glu::ops
+}  // namespace glu::core

@@ -1,8 +1,8 @@
 // What the kernels that work in Blocks share: the walk over them, and the choice of precision.
 #pragma once
 
-#include "kernels.h"
-#include "lanes.h"
+#include "../kernels.h"
+#include "../simd/lanes.h"
 
 namespace glu::cpu::GLU_ISA {
 

@@ -1,6 +1,6 @@
 // The common case: from memory through registers to memory, with nothing in between.
-#include "kernels.h"
-#include "memory.h"
+#include "../kernels.h"
+#include "../simd/memory.h"
 
 namespace glu::cpu::GLU_ISA {
 namespace {
@@ -162,7 +162,10 @@ void direct(const Problem& p, int64_t begin, int64_t end, bool stream) {
   Run run{};
   run.pairs_in = p.paired(kGate);
   run.pairs_out = p.paired(kGateGrad);
-  for (const int slot : {Gate, Up, Grad}) run.moves[slot] = -!!p.operand[kRoleOf[slot]].stride[0];
+  for (const int slot : {Gate, Up, Grad}) {
+    const bool is_constant = p.operand[kRoleOf[slot]].stride[0] == 0;
+    run.moves[slot] = is_constant ? 0 : ~int64_t{0};
+  }
   run.limited = p.gating.level == Level::Limited;
   run.far = run.moves[Gate] && run.moves[Up] && (end - begin) * size_of(p.dtype) > kNearBytes;
   run.stream = stream;

@@ -1,8 +1,8 @@
 // Moves a tile of an operand, whatever its strides and type, to and from a dense buffer.
 #pragma once
 
-#include "kernels.h"
-#include "memory.h"
+#include "../kernels.h"
+#include "../simd/convert.h"
 
 namespace glu::cpu::GLU_ISA {
 
@@ -75,31 +75,6 @@ void copy(Tile tile, const char* from, const int64_t* from_stride, char* to,
 
 template <class T>
 using Buffer = T[kTile];
-
-// Converts `count` dense elements.
-template <class From, class To>
-void convert(const void* source, void* target, int64_t count) {
-  const char* from = static_cast<const char*>(source);
-  char* to = static_cast<char*>(target);
-  if constexpr (std::is_same_v<Wide<From>, Wide<To>>) {
-    constexpr int64_t kStep = Lanes<Wide<To>, 2>::size, kFrom = sizeof(From), kTo = sizeof(To);
-    int64_t i = 0;
-    for (; i + kStep <= count; i += kStep) {
-      store_in_order<To>(Whole{}, to + i * kTo, load_in_order<From, 2>(Whole{}, from + i * kFrom));
-    }
-    if (i == count) return;
-    const auto rest = load_in_order<From, 2>(Part{(count - i) * kFrom}, from + i * kFrom);
-    store_in_order<To>(Part{(count - i) * kTo}, to + i * kTo, rest);
-  } else if constexpr (sizeof(From) == 2 || sizeof(To) == 2) {
-    alignas(64) Buffer<float> floats;
-    convert<From, float>(from, floats, count);
-    convert<float, To>(floats, to, count);
-  } else {
-    for (int64_t i = 0; i < count; ++i) {
-      reinterpret_cast<To*>(to)[i] = reinterpret_cast<const From*>(from)[i];
-    }
-  }
-}
 
 // Fills `to` with a tile of `o`, as values of T.
 template <class T>

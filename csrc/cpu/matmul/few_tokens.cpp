@@ -1,0 +1,285 @@
+// Multiplies a few tokens by weights as they are stored, reading each weight once.
+//
+//     out (M x N) = x (M x K) * weight (N x K)^T           M tokens, N outputs, K inputs
+//
+//                  K ------------------------------>
+//     stream 0   | tile | next tile |               |      A thread's rows form four streams.
+//                |      |           |               |      With a gate, two are the gate's weights
+//     stream 1   | tile | next tile |               |      and two are up's, for the same outputs.
+//        ...                                               A tile is kTileRows rows of each.
+//
+// Every output is a dot product along a row. Long streams are what processors prefetch best, and
+// the kernel works on one row of each at a time. With more tokens than the registers hold, a tile
+// of weights stays in the L2 cache while each group of tokens passes over it and the next tile is
+// prefetched. So memory and arithmetic overlap at any number of tokens.
+#include <memory>
+
+#include "../kernels.h"
+#include "../simd/convert.h"
+#include "formats/dense.h"
+
+namespace glu::cpu::GLU_ISA {
+namespace {
+
+constexpr int kStreams = 4;
+constexpr int kTileRows = kPanelRows / kStreams;  // of each stream
+// Tokens in registers at once: with a row of each stream and one input, they fill the registers.
+constexpr int kGroup = kRegisters == 32 ? 6 : 2;
+// A group's inputs for one tile stay in a 32 KiB L1 cache beside the weights that stream by.
+constexpr int64_t kGroupBytes = 16384;
+// How far a single group prefetches along its streams: about a memory latency's worth of bytes.
+constexpr int64_t kAhead = 2048;
+constexpr int kLine = 64;
+
+// Adds neighbouring lanes: those of `a`, then those of `b`.
+template <class R>
+GLU_INLINE R fold(R a, R b) {
+  const Two apart = Pairs<std::decay_t<decltype(a[0])>>::unzip({Bits(a), Bits(b)});
+  return R(apart.first) + R(apart.second);
+}
+
+// Some rows of each stream, from one input on.
+struct Tile {
+  const char* row[kTileRows][kStreams];
+  int64_t rows, bytes;
+};
+
+// Adds a tile times M tokens to `sums`, which has one register for each token and row. Meanwhile
+// it prefetches share `pass` of `passes` of each row of `next`.
+template <class F, int M>
+void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bits* inputs,
+              typename F::Sums (*sums)[kTileRows]) {
+  const int64_t whole = tile.bytes / kRegisterBytes, rest = tile.bytes % kRegisterBytes;
+  const int64_t pace = ceil_div(next.bytes, passes * (whole > 0 ? whole : 1));
+  // With so little work per load, the loads run ahead by themselves.
+  const bool prefetches = passes > 1 || M * F::kParts > 2;
+  for (int r = 0; r < tile.rows; ++r) {
+    const char *rows[kStreams], *ahead[kStreams];
+    unrolled<kStreams>([&](int s) GLU_LAMBDA {
+      rows[s] = tile.row[r][s];
+      ahead[s] = passes == 1 ? rows[s] + kAhead : next.row[r][s] + pass * pace * whole;
+    });
+    typename F::Sums acc[M][kStreams] = {};
+    const auto step = [&](auto access, int64_t i) GLU_LAMBDA {
+      unrolled<F::kParts>([&](int part) GLU_LAMBDA {
+        Bits w[kStreams];
+        unrolled<kStreams>(
+            [&](int s) GLU_LAMBDA { w[s] = F::load(access, rows[s] + i * kRegisterBytes, part); });
+        unrolled<M>([&](int m) GLU_LAMBDA {
+          Bits input = inputs[(i * F::kParts + part) * M + m];
+#if defined(__SSE2__)
+          asm("" : "+v"(input));  // one load, where the compiler would fold in four
+#endif
+          unrolled<kStreams>([&](int s)
+                                 GLU_LAMBDA { acc[m][s] = F::accumulate(acc[m][s], w[s], input); });
+        });
+      });
+    };
+    if (prefetches) {
+      for (int64_t i = 0; i < whole; ++i) {
+        unrolled<kStreams>([&](int s)
+                               GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace, 0, 2); });
+        step(Whole{}, i);
+      }
+    } else {
+      for (int64_t i = 0; i < whole; ++i) step(Whole{}, i);
+    }
+    if (rest) step(Part{rest}, whole);
+    unrolled<M>([&](int m) GLU_LAMBDA {
+      sums[m][r] += fold(fold(acc[m][0], acc[m][1]), fold(acc[m][2], acc[m][3]));
+    });
+  }
+}
+
+// One thread's share of a job, on weights in the format F.
+template <class F>
+class FewTokens {
+ public:
+  FewTokens(const Job& whole_job, int64_t first_output, int64_t end_output)
+      : job(whole_job),
+        runs(job.epilogue == Epilogue::Gate ? kStreams / 2 : kStreams),
+        begin(first_output),
+        end(end_output),
+        length(ceil_div(end - begin, runs)),
+        registers(ceil_div(job.inputs, F::kStep) * F::kParts),
+        groups(ceil_div(job.tokens, kGroup)),
+        tile_inputs(inputs_per_tile()),
+        packed(new Bits[registers * job.tokens]),
+        sums(new Sums[job.tokens][kTileRows]) {}
+
+  void run() {
+    pack_tokens();
+    Tile next = tile_at(0, 0);
+    for (int64_t top = 0; top < length; top += kTileRows) {
+      std::memset(sums.get(), 0, job.tokens * sizeof sums[0]);
+      for (int64_t k = 0; k < job.inputs; k += tile_inputs) {
+        const Tile tile = next;
+        const bool ends_row = k + tile_inputs >= job.inputs;
+        next = ends_row ? tile_at(top + kTileRows, 0) : tile_at(top, k + tile_inputs);
+        accumulate(tile, next, k);
+      }
+      epilogue(top);
+    }
+  }
+
+ private:
+  using T = typename F::Value;
+  using Sums = typename F::Sums;
+  using S = Wide<T>;
+  static constexpr Precision P = kPrecision<S>;
+  // A sum for each row of a tile, stream by stream. With a gate, the second half is up's.
+  using Half = Lanes<S, kPanelRows / 2 / kLanes<S>>;
+  struct Panel {
+    Half first, second;
+    S* values() { return reinterpret_cast<S*>(this); }
+  };
+
+  // Tiles are equal, take whole cache lines of weights, and meet about kGroupBytes of inputs.
+  int64_t inputs_per_tile() const {
+    if (groups == 1) return job.inputs;
+    const int64_t row_bytes = F::bytes_of(job.inputs);
+    const int64_t most = kGroupBytes / F::kParts / ceil_div(job.tokens, groups);
+    const int64_t lines = ceil_div(ceil_div(row_bytes, ceil_div(row_bytes, most)), kLine);
+    return lines * (kLine / kRegisterBytes) * F::kStep;
+  }
+
+  int64_t first_token(int group) const { return group * job.tokens / groups; }
+
+  // Each group's tokens alternate, a register at a time.
+  void pack_tokens() {
+    for (int group = 0; group < groups; ++group) {
+      const int64_t first = first_token(group), count = first_token(group + 1) - first;
+      for (int64_t m = 0; m < count; ++m) {
+        F::pack(job.x.at(first + m), job.inputs, &packed[first * registers + m], count);
+      }
+    }
+  }
+
+  // Rows past the end repeat the last, and their results are dropped.
+  int64_t output(int stream, int64_t row) const {
+    return lesser(begin + stream % runs * length + row, end - 1);
+  }
+
+  Tile tile_at(int64_t top, int64_t k) const {
+    Tile tile;
+    tile.rows = lesser(kTileRows, length - top);
+    tile.bytes = F::bytes_of(lesser(tile_inputs, job.inputs - k));
+    for (int s = 0; s < kStreams; ++s) {
+      const Weight& weight = s < runs ? job.weight : job.w_up;
+      for (int r = 0; r < kTileRows; ++r) {
+        tile.row[r][s] = weight.rows.at(output(s, top + r)) + F::bytes_of(k);
+      }
+    }
+    return tile;
+  }
+
+  void accumulate(const Tile& tile, const Tile& next, int64_t k) {
+    for (int group = 0; group < groups; ++group) {
+      const int64_t first = first_token(group), count = first_token(group + 1) - first;
+      const Bits* x = &packed[first * registers + k / F::kStep * F::kParts * count];
+      unrolled<kGroup>([&](auto m) {
+        if (count == m + 1) multiply<F, m + 1>(tile, next, group, groups, x, &sums[first]);
+      });
+    }
+  }
+
+  Panel biases(int64_t top) const {
+    Panel panel{};
+    if (!job.bias && !job.b_up) return panel;
+    T stored[kPanelRows] = {};
+    for (int i = 0; i < kPanelRows; ++i) {
+      const char* bias = i / kTileRows < runs ? job.bias : job.b_up;
+      if (bias)
+        stored[i] = reinterpret_cast<const T*>(bias)[output(i / kTileRows, top + i % kTileRows)];
+    }
+    convert<T, S>(stored, panel.values(), kPanelRows);
+    return panel;
+  }
+
+  Panel total(int64_t token) {
+    Sums* partial = sums[token];
+    for (int count = kTileRows; count * kLanes<S> > kPanelRows; count /= 2) {
+      for (int i = 0; i < count / 2; ++i) partial[i] = fold(partial[2 * i], partial[2 * i + 1]);
+    }
+    // From row by row to stream by stream.
+    constexpr int kCount = kPanelRows / kLanes<S>;
+    Bits from[kCount], to[kCount];
+    std::memcpy(to, partial, sizeof to);
+    for (int streams = kStreams; streams > 1; streams /= 2) {
+      std::memcpy(from, to, sizeof to);
+      for (int i = 0; i < kCount / 2; ++i) {
+        const Two apart = Pairs<S>::unzip({from[2 * i], from[2 * i + 1]});
+        to[i] = apart.first;
+        to[kCount / 2 + i] = apart.second;
+      }
+    }
+    Panel panel;
+    std::memcpy(panel.values(), to, sizeof panel);
+    return panel;
+  }
+
+  void epilogue(int64_t top) {
+    const Panel bias = biases(top);
+    for (int64_t token = 0; token < job.tokens; ++token) {
+      Panel panel = total(token);
+      panel = {panel.first + bias.first, panel.second + bias.second};
+      if (job.epilogue == Epilogue::Gate) {
+        const math::Inputs<Half> in{panel.first, panel.second};
+        math::Activations::with(job.gating.activation, [&](auto a) {
+          panel.first =
+              math::evaluate<decltype(a), P, math::Level::Limited>(job.gating.constants<S>(), in)
+                  .out;
+        });
+      }
+      T stored[kPanelRows];
+      convert<S, T>(panel.values(), stored, kPanelRows);
+      for (int s = 0; s < runs; ++s) {
+        const int64_t first = begin + s * length + top;
+        const int64_t count = lesser(lesser(kTileRows, length - top), end - first);
+        if (count <= 0) break;
+        char* to = job.out.at(token) + first * sizeof(T);
+        const T* from = stored + s * kTileRows;
+        if (count == kTileRows) {  // a constant size is one move
+          std::memcpy(to, from, kTileRows * sizeof(T));
+        } else {
+          std::memcpy(to, from, count * sizeof(T));
+        }
+      }
+    }
+  }
+
+  const Job& job;
+  const int runs;                    // of outputs; with a gate, each takes two streams
+  const int64_t begin, end, length;  // the outputs, and how many are in a run
+  const int64_t registers;           // of one packed token
+  const int groups;
+  const int64_t tile_inputs;
+  const std::unique_ptr<Bits[]> packed;
+  const std::unique_ptr<Sums[][kTileRows]> sums;
+};
+
+template <class F>
+JobKernel* kernel_for() {
+  // A register must hold a sum for each stream.
+  if constexpr (kLanes<Wide<typename F::Value>> >= kStreams) {
+    return [](const Job& job, int64_t begin, int64_t end) { FewTokens<F>(job, begin, end).run(); };
+  } else {
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+JobKernel* few_tokens(Format format, DType dtype) {
+  JobKernel* kernel = nullptr;
+  with_type(dtype, [&](auto type) {
+    switch (format) {
+      case Format::Dense:
+        kernel = kernel_for<Dense<decltype(type)>>();
+        break;
+    }
+  });
+  return kernel;
+}
+
+}  // namespace glu::cpu::GLU_ISA

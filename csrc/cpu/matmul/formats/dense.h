@@ -1,0 +1,67 @@
+// Weights in the dtype of the inputs, one after another along each row.
+//
+// A format tells a kernel how to load its weights, pack the inputs to match and multiply the two.
+// One register of stored weights covers kStep inputs, which take kParts registers once packed.
+#pragma once
+
+#include "../../simd/memory.h"
+
+namespace glu::cpu::GLU_ISA {
+
+template <class T>
+struct Dense {
+  using Value = T;  // of inputs, biases and results
+  using Sums = Register<Wide<T>>;
+
+#if defined(__AVX512BF16__)
+  static constexpr bool kBecomesFloat = std::is_same_v<T, Float16>;
+#else
+  static constexpr bool kBecomesFloat = sizeof(T) == 2;
+#endif
+  static constexpr int64_t kStep = kRegisterBytes / sizeof(T);
+  static constexpr int kParts = kBecomesFloat ? 2 : 1;
+
+  // What the weights of `inputs` inputs take in a row.
+  static constexpr int64_t bytes_of(int64_t inputs) { return inputs * sizeof(T); }
+
+  // Writes a token to every `spacing`-th register, with zeros after its end.
+  static void pack(const char* token, int64_t inputs, Bits* to, int64_t spacing) {
+    const int64_t bytes = inputs * sizeof(T);
+    for (int64_t at = 0; at < bytes; at += kRegisterBytes) {
+      const Bits stored = Part{bytes - at}.load(token + at, 0);
+      for (int part = 0; part < kParts; ++part) {
+        *to = part_of(stored, part);
+        to += spacing;
+      }
+    }
+  }
+
+  template <class Access>
+  static GLU_INLINE Bits load(Access access, const char* from, int part) {
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, Float16> && std::is_same_v<Access, Whole>) {
+      // Converting straight from memory saves the shuffle that takes a register apart.
+      const auto* halves = reinterpret_cast<const __m256i*>(from);
+      return Bits(_mm512_cvtph_ps(_mm256_loadu_si256(halves + part)));
+    }
+#endif
+    return part_of(access.load(from, 0), part);
+  }
+
+  static GLU_INLINE Sums accumulate(Sums sums, Bits weights, Bits inputs) {
+#if defined(__AVX512BF16__)
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return _mm512_dpbf16_ps(sums, __m512bh(weights), __m512bh(inputs));
+    }
+#endif
+    return fused(Sums(weights), Sums(inputs), sums);
+  }
+
+ private:
+  static GLU_INLINE Bits part_of(Bits stored, int part) {
+    if constexpr (kBecomesFloat) return part ? widen(T{}, stored).second : widen(T{}, stored).first;
+    return stored;
+  }
+};
+
+}  // namespace glu::cpu::GLU_ISA
