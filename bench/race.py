@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glu_ext._extension import kernels
 from glu_ext._measure.timing import Call, sample, wall_clock
+from glu_ext._runtime.extension import kernels
 
 from .results import OURS, PEERS, Cell
 from .tools import event_clock

@@ -6,8 +6,9 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import nn, reference
-from ._backend import use_backend
-from ._extension import build_info
+from ._patch import PatchReport, patch, unpatch
+from ._runtime.backend import use_backend
+from ._runtime.extension import build_info
 from .diagnostics import monitor
 from .functional import (
     bilinear,
@@ -20,12 +21,12 @@ from .functional import (
     silu_and_mul,
     swiglu,
 )
+from .gating import Gating
 from .mlp import gated_mlp
-from .patch import patch, unpatch
-from .reference import Gating
 
 __all__ = [
     "Gating",
+    "PatchReport",
     "bilinear",
     "build_info",
     "gated",

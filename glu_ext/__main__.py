@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 
 from . import build_info, gated, gated_mlp
-from ._extension import has_kernels
 from ._measure.baseline import Function, eager_gate, eager_mlp, step
 from ._measure.self_check import DTYPES, check_gate, check_mlp
 from ._measure.timing import format_seconds, medians
+from ._runtime.extension import has_kernels
 
 # Rows and width of the gate; tokens, d_model and d_ff of the MLP.
 GATE_SHAPES = {"cpu": [(1, 11008), (512, 3072)], "cuda": [(1, 11008), (4096, 11008)]}

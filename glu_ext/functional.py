@@ -9,14 +9,16 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from . import _backend, _ops, _reference_backend, _torch_form
-from ._checks import check_out, check_overlap, checked_operands, gelu_named
-from ._dtensor import is_dtensor, on_shards
-from ._extension import kernels
-from ._library import encode
-from ._operands import Operands, empty_result
-from ._torch_private import are_addressable, is_plain_eager
-from .reference.gating import Gating, as_gating
+from ._gate import operators as _ops
+from ._gate import reference_backend as _reference_backend
+from ._gate import torch_form as _torch_form
+from ._gate.checks import check_out, check_overlap, checked_operands
+from ._gate.dtensor import is_dtensor, on_shards
+from ._gate.operands import Operands, empty_result
+from ._runtime import backend as _backend
+from ._runtime.extension import kernels
+from ._runtime.torch_private import are_addressable, is_plain_eager
+from .gating import Gating, as_gating, encode, gelu_named
 
 # In a compiled graph, Inductor's code is through this many values before an operator has started.
 _TOO_SMALL_FOR_OPERATOR = 4096

@@ -7,18 +7,20 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
-from . import _backend, _mlp_ops, _mlp_passes
-from ._checks import check_layer
-from ._extension import kernels
-from ._library import encode, needs_gradients
-from ._mlp_passes import Layer, autocast_dtype
-from ._torch_private import (
+from ._mlp import native as _mlp_passes
+from ._mlp import operators as _mlp_ops
+from ._mlp.checks import check_layer
+from ._mlp.native import Layer, autocast_dtype
+from ._runtime import backend as _backend
+from ._runtime.extension import kernels
+from ._runtime.operators import needs_gradients
+from ._runtime.torch_private import (
     are_addressable,
     is_any_autocast_enabled,
     is_plain_eager,
     needs_standard_operators,
 )
-from .reference.gating import Gating, as_gating
+from .gating import Gating, as_gating, encode
 
 # Autocast keeps its casts of the weights from call to call. With fewer tokens than this, casting
 # them again would cost more than fusing gains.

@@ -9,7 +9,8 @@ import glu_ext
 
 PACKAGE = Path(glu_ext.__file__).parent
 # Each may import those before it.
-LAYERS = ["reference", "_extension", "functional", "mlp", "nn", "patch", "diagnostics", "_measure"]
+LAYERS = ["reference", "gating", "_runtime", "_gate", "functional", "_mlp", "mlp", "nn", "_patch"]
+LAYERS += ["diagnostics", "_measure"]
 
 
 def imports():
@@ -39,6 +40,6 @@ def test_no_module_reaches_a_layer_above_its_own():
     layer = {
         name: LAYERS.index(top) for name in graph if (top := [*name.split("."), ""][1]) in LAYERS
     }
-    assert "glu_ext.functional" in reach["glu_ext.patch"]
+    assert "glu_ext.functional" in reach["glu_ext._patch"]
     upward = [(a, b) for a in layer for b in reach[a] if layer.get(b, 0) > layer[a]]
     assert not upward

@@ -12,7 +12,7 @@ from gate_checks import assert_accurate, assert_same_bits, each_dtype, extras, p
 from gatings import GATINGS
 
 import glu_ext
-from glu_ext._library import encode
+from glu_ext.gating import encode
 from glu_ext.reference import ACTIVATIONS
 from glu_ext.reference.gating import LAYOUTS
 

@@ -11,7 +11,7 @@ from mlp_checks import BIASES, eager_mlp, grad_for, layer
 from test_gate_properties import random_call
 
 import glu_ext
-from glu_ext._library import decode, encode
+from glu_ext.gating import decode, encode
 from glu_ext.reference.gating import LAYOUTS, as_gating
 
 OPERANDS = ("gate", "up", "gate_bias", "up_bias", "beta", "row_scale")

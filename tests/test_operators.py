@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import glu_ext
-from glu_ext._library import encode
+from glu_ext.gating import encode
 
 SILU = encode(glu_ext.Gating())
 LAYER = [(2, 3, 8), (12, 8), (12, 8), (8, 12)]

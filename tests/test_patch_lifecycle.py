@@ -21,8 +21,9 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import glu_ext
+from glu_ext._patch import apply
+from glu_ext._patch.install import runtime
 from glu_ext.nn import _projections
-from glu_ext.patch import _apply, _runtime
 
 
 class Normed(MLP):
@@ -114,7 +115,7 @@ def test_bad_arguments():
         glu_ext.patch(MLP(), recompute="yes")
 
 
-@pytest.mark.parametrize(("home", "name"), [(_runtime, "gated"), (_projections, "gated_mlp")])
+@pytest.mark.parametrize(("home", "name"), [(runtime, "gated"), (_projections, "gated_mlp")])
 def test_replacement_that_disagrees_is_not_installed(monkeypatch, home, name):
     right = getattr(home, name)
     monkeypatch.setattr(
@@ -404,7 +405,7 @@ def test_torch_func():
 def test_watched_layers_keep_their_bits_and_classes():
     stock = stack().double()
     model = copy.deepcopy(stock)
-    with _apply.watched(model) as names:
+    with apply.watched(model) as names:
         assert compare(stock, model, tolerance=0) == ["gate"] * 3
         assert type(copy.deepcopy(model)[0]) is MLP
     assert names == ["0", "1", "2"]

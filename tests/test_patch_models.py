@@ -12,8 +12,8 @@ from tiny_models import CONFIGS, batch, timm_mlps, tiny
 from torch import nn
 
 import glu_ext
+from glu_ext._patch.install import modules
 from glu_ext.nn import _projections
-from glu_ext.patch import _install
 from glu_ext.reference.gating import ACTIVATIONS, ALIASES, Gating
 
 transformers = pytest.importorskip("transformers")
@@ -187,7 +187,7 @@ def test_compiles_as_one_fused_graph(name):
     glu_ext.patch(patched)
     patched.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
     agree(stock, patched, 1e-4)
-    assert "patch/_runtime.py" in "".join(node.stack_trace or "" for node in graphs[0].graph.nodes)
+    assert "install/runtime.py" in "".join(node.stack_trace or "" for node in graphs[0].graph.nodes)
 
 
 def test_export():
@@ -319,7 +319,7 @@ def test_census_of_some_odd_families(census):
 
 
 def test_census_notices_a_wrong_patch(census, monkeypatch):
-    monkeypatch.setattr(_install, "_is_proved", lambda *_: True)
+    monkeypatch.setattr(modules, "_is_proved", lambda *_: True)
     wrong = functools.partial(glu_ext.gated_mlp, gating="gelu")
     monkeypatch.setattr(_projections, "gated_mlp", lambda *args, **_: wrong(*args))
     assert census(["gemma2"])[0] == {"Gemma2MLP": "WRONG"}

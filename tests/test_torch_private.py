@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from glu_ext import _torch_private as private
+from glu_ext._runtime import torch_private as private
 
 
 def state():

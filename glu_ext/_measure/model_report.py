@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patch import patch
+from .._patch import patch
 from .timing import Call, medians
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_TOKENS = 8, 24, 256

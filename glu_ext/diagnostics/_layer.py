@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..functional import gated
-from ..reference.gating import Gating
+from ..gating import Gating
 from ._tally import Tally
 
 # The product of two such values is within sight of float16's largest, 65,504.

@@ -9,22 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._dtensor import is_dtensor
-from .._extension import has_kernels
-from .._mlp_passes import as_rows, autocast_dtype
-from .._operands import Operands, branches
-from .._products import linear
-from .._torch_private import (
+from .._gate.dtensor import is_dtensor
+from .._gate.operands import Operands, branches
+from .._mlp.native import as_rows, autocast_dtype
+from .._mlp.products import linear
+from .._patch.apply import watched
+from .._patch.install.modules import plan_of
+from .._runtime.extension import has_kernels
+from .._runtime.torch_private import (
     PLAIN_TYPES,
     in_backward,
     needs_standard_operators,
     without_dispatch_modes,
 )
 from ..functional import gated
+from ..gating import Gating, as_gating
 from ..nn import Gate, GatedMLP, _watch
-from ..patch._apply import watched
-from ..patch._install import plan_of
-from ..reference.gating import Gating, as_gating
 from ._layer import LayerStats
 from ._report import Diagnostics
 

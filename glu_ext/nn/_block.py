@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..reference.gating import Gating
+from ..gating import Gating
 from . import _checks
 from ._attention import SelfAttention
 from ._mlp import Activation, GatedMLP

@@ -12,10 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._checks import gelu_named
-from .._torch_private import children
+from .._runtime.torch_private import children
 from ..functional import gated
-from ..reference.gating import Gating, as_gating
+from ..gating import Gating, as_gating, gelu_named
 from . import _checks, _watch
 from ._projections import fused_mlp, plain_weights
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import PLAIN_TYPES, parameters_if_unhooked
+from .._runtime.torch_private import PLAIN_TYPES, parameters_if_unhooked
+from ..gating import Gating
 from ..mlp import gated_mlp
-from ..reference.gating import Gating
 from . import _watch
 
 Weights = tuple[Tensor, Tensor | None]  # with the bias

@@ -1,0 +1,1 @@
+"""The gate behind `gated`: its checks, back ends, operators and autograd node."""

@@ -1,0 +1,6 @@
+"""Finds the gated MLPs of any model by what they compute, and fuses them."""
+
+from .apply import patch, unpatch
+from .report import PatchReport
+
+__all__ = ["PatchReport", "patch", "unpatch"]

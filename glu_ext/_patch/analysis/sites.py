@@ -1,0 +1,322 @@
+"""Finds the runs of steps that are a gate or a whole MLP, and that can be replaced unnoticed."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+from ...gating import Gating
+from ..install.runtime import can_be_idle
+from .identify import GATE, UP, identify, marks_of
+from .meaning import Known
+from .steps import Block, Kind, Method, Step, Value
+from .terms import Term, substitute, walk
+
+# How many casts, views and the like may lie between a projection and the gate. More would take
+# in attention's output gates, which are no MLPs.
+_DETOUR = 3
+
+
+class Refusal(Exception):
+    """Says why something that looks like a gate stays as it is."""
+
+
+@dataclass
+class Region:
+    """``members`` compute ``output`` from ``inputs``, within statements ``first`` to ``last``."""
+
+    inputs: Sequence[Value]
+    members: list[Step]
+    output: Value
+    first: int
+    last: int
+    steps: list[Step]  # all those of the statements
+    guards: list[str]
+
+
+@dataclass
+class Site:
+    block: Block
+    gate: Region
+    gating: Gating
+    layout: str | None
+    dim: int
+    marks: frozenset[float]
+    mlp: Region | None = None
+    parts: tuple[Any, ...] = ()  # the names of the MLP's gate, up, those between, and down
+
+    @property
+    def outer(self) -> Region:
+        return self.mlp or self.gate
+
+
+def find_sites(method: Method) -> tuple[list[Site], list[str]]:
+    """The sites of ``method``, and the reasons why other likely ones were refused."""
+    sites: list[Site] = []
+    reasons: list[str] = []
+    for block in method.blocks:
+        taken = len(block.statements)  # going backwards, so that the widest product comes first
+        for step in reversed(block.steps):
+            if step.position >= taken or not _is_product(step):
+                continue
+            for inputs, members in _cuts(block, step):
+                try:
+                    site = _gate_site(method, block, inputs, members)
+                except Refusal as refusal:
+                    reasons.append(str(refusal))
+                    continue
+                if site:
+                    _widen(method, site, taken)
+                    sites.append(site)
+                    taken = site.outer.first
+                    break
+    return sites, reasons
+
+
+def is_constant(step: Step) -> bool:
+    values = step.writes.values()
+    return step.kind is Kind.UNDERSTOOD and all(isinstance(v.meaning, Known) for v in values)
+
+
+def _result(step: Step) -> Value:
+    return next(iter(step.writes.values()))
+
+
+def _is_product(step: Step) -> bool:
+    if step.kind is not Kind.UNDERSTOOD or len(step.writes) != 1:
+        return False
+    term = _result(step).meaning
+    return (
+        isinstance(term, Term)
+        and term.operation == "mul"
+        and all(term != value.meaning for value in step.reads.values())
+    )
+
+
+def _cuts(block: Block, product: Step) -> Iterator[tuple[tuple[Value, ...], list[Step]]]:
+    """Each one or two values that alone decide ``product``, with the steps from them to it."""
+    inside = {step for step in block.steps if step.kind is Kind.UNDERSTOOD}
+
+    def upstream(stop: Sequence[Value]) -> tuple[list[Value], set[Step], set[Value]]:
+        """The values and steps met on the way back, and the values where the way ends."""
+        values, steps, ends = list(product.reads.values()), {product}, set()
+        for value in values:
+            if value in stop or value.step not in inside:
+                ends.add(value)
+            elif value.step and value.step not in steps:
+                steps.add(value.step)
+                values += value.step.reads.values()
+        return values, steps, ends
+
+    tensors = [value for value in dict.fromkeys(upstream(())[0]) if isinstance(value.meaning, Term)]
+    cuts = []
+    for inputs in (*combinations(tensors, 1), *combinations(tensors, 2)):
+        _, steps, ends = upstream(inputs)
+        if ends == set(inputs):
+            cuts.append((inputs, [step for step in block.steps if step in steps]))
+    yield from sorted(cuts, key=lambda cut: -len(cut[1]))
+
+
+def _ancestry(value: Value | None) -> list[Value]:
+    """``value``, the value that it was made from, and so on back, for a short way."""
+    line: list[Value] = []
+    detours = 0
+    while value and detours <= _DETOUR + 1:
+        line.append(value)
+        detours += not value.step or value.step.kind is not Kind.UNDERSTOOD
+        value = value.step.source if value.step else None
+    return line
+
+
+def _is_projected(value: Value) -> bool:
+    return value.step is not None and value.step.kind is Kind.PROJECTION
+
+
+def _is_piece(value: Value, root: Value) -> bool:
+    """Whether ``value`` is a slice or a chunk of ``root``."""
+    match value.step and value.step.node, root.step and root.step.node:
+        case ast.Assign(value=ast.Subscript()), _:
+            return True
+        case ast.Assign([ast.Tuple()]), ast.Assign(value=ast.Call(ast.Attribute(attr=name))):
+            return name in ("chunk", "split", "tensor_split", "unbind")
+    return False
+
+
+def _branches(inputs: Sequence[Value]) -> list[list[Value]] | None:
+    """Each input's own ancestors, if the two are projections or pieces of the same tensor."""
+    lines = [_ancestry(value) for value in inputs]
+    root = next((value for value in lines[0] if value in lines[1]), None)
+    if root is None:
+        return None
+    lines = [line[: line.index(root)] for line in lines]
+    projected = all(any(map(_is_projected, line)) for line in lines)
+    return lines if projected or all(line and _is_piece(line[-1], root) for line in lines) else None
+
+
+def _is_only_a_gate(method: Method, members: list[Step]) -> bool:
+    """Whether the method does no more than apply a gate to its arguments."""
+    others = [step for block in method.blocks for step in block.steps if step not in members]
+    return all(
+        isinstance(step.node, ast.Return)
+        or isinstance(getattr(step.node, "value", None), (ast.Constant, ast.Name))
+        or (step.kind is Kind.HARMLESS and not isinstance(step.node.value, ast.BinOp))
+        for step in others
+    )
+
+
+def _readings(inputs: Sequence[Value], output: Term) -> Iterator[tuple[Any, ...]]:
+    """The ways to take ``inputs`` for gate and up: their order, their terms, layout and dim."""
+    if len(inputs) == 2:
+        for gate, up in (inputs, inputs[::-1]):
+            yield (gate, up), gate.meaning, up.meaning, None, -1
+        return
+    halves = {
+        t for t in walk(output) if t.operation == "half" and t.arguments[0] == inputs[0].meaning
+    }
+    if len(halves) == 2 and len({term.arguments[2:] for term in halves}) == 1:
+        first, last = sorted(halves, key=lambda term: term.arguments[1])
+        dim, interleaved = first.arguments[2:]
+        yield inputs, first, last, "interleaved" if interleaved else "gate_first", dim
+        if not interleaved:
+            yield inputs, last, first, "gate_last", dim
+
+
+def _gate_site(
+    method: Method, block: Block, inputs: Sequence[Value], members: list[Step]
+) -> Site | None:
+    """None if this is some other product than an MLP's gate."""
+    output: Any = _result(members[-1]).meaning
+    readings = list(_readings(inputs, output))
+    lines = _branches(inputs) if len(inputs) == 2 else [list(inputs)]
+    if not readings or not (lines or _is_only_a_gate(method, members)):
+        return None
+    if any(value.step and value.step.width == 1 for line in lines or () for value in line):
+        return None  # one weight for each token, such as a shared expert gets
+    found = []
+    for order, gate, up, layout, dim in readings:
+        formula = substitute(output, {gate: GATE, up: UP})
+        if gating := identify(formula):
+            found.append((order, gating, layout, dim, marks_of(formula, gating)))
+    # sigmoid(a) * b is also identity(b) * sigmoid(a), and so is anything at all times b.
+    found.sort(key=lambda reading: reading[1].activation == "identity")
+    fresh = all(_is_projected(value) and set(value.users) <= set(members) for value in inputs)
+    if found and (found[0][1].activation != "identity" or fresh):
+        region = _region(method, block, found[0][0], members)
+        _check_order(method, block, region, lines or [])
+        if any(step.in_place for step in members) and not (
+            fresh and all(_is_private(method, block, region, value) for value in inputs)
+        ):
+            raise Refusal("the gate overwrites a tensor that may be used elsewhere")
+        return Site(block, region, *found[0][1:])
+    projected = all(any(map(_is_projected, _ancestry(value))) for value in inputs)
+    if lines and projected and all(isinstance(factor, Term) for factor in output.arguments):
+        strange = [v.step for v in inputs if v.step and v.step.kind in (Kind.MODULE, Kind.BARRIER)]
+        detail = f": {strange[0].mystery}" if strange and strange[0].mystery else ""
+        raise Refusal(f"no Gating is known to compute its gate{detail}")
+    return None
+
+
+def _region(method: Method, block: Block, inputs: Sequence[Value], members: list[Step]) -> Region:
+    first, last = members[0].position, members[-1].position
+    steps = [step for step in block.steps if first <= step.position <= last]
+    guards = []
+    for position in range(first, last + 1):
+        guards += block.branch_guards.get(position, [])
+        for step in steps:
+            if step.position == position and step.kind is Kind.UNDERSTOOD:
+                guards += step.guards
+    output = _result(members[-1])
+    region = Region(inputs, members, output, first, last, steps, list(dict.fromkeys(guards)))
+    for step in members[:-1]:
+        for value in () if is_constant(step) else step.writes.values():
+            if _escapes(method, block, region, value):
+                raise Refusal("a value from the middle of its gate is used elsewhere")
+    return region
+
+
+def _escapes(method: Method, block: Block, region: Region, value: Value) -> bool:
+    """Whether anything but the region's members may read ``value``."""
+    if value.name in method.function.__code__.co_cellvars:  # an inner function can see it
+        return True
+    if not set(value.users) <= set(region.members):
+        return True
+    later = [step for step in region.steps if step.writes.get(value.name, value) is not value]
+    start = block.steps.index(value.step) if value.step in block.steps else -1
+    if any(block.steps.index(step) > start for step in later):
+        return False  # its variable has been given another value by the region's end
+    return method.is_read_after(block, region.last, value.name)
+
+
+def _is_private(method: Method, block: Block, region: Region, value: Value) -> bool:
+    """Whether only the region can ever see its input ``value``, whichever way an `if` goes."""
+    return (
+        value.step in block.steps
+        and not any(value.step.position <= at < region.first for at in block.branch_guards)
+        and not _escapes(method, block, region, value)
+    )
+
+
+def _check_order(method: Method, block: Block, region: Region, lines: list[list[Value]]) -> None:
+    """The gate's first steps will now wait for its last: nothing in between may notice."""
+    started = False
+    own = {value.step for line in lines for value in line}
+    for step in region.steps[: region.steps.index(region.members[-1])]:
+        if step in region.members:
+            started = started or not is_constant(step)
+            continue
+        # A module might overwrite its input, so it must be on its own way to the product.
+        calls_module = step.kind in (Kind.MODULE, Kind.PROJECTION)
+        if (
+            step.kind is Kind.BARRIER
+            or step.in_place
+            or (started and calls_module and step not in own)
+        ):
+            line = f"line {step.node.lineno}"
+            raise Refusal(f"{line} runs in the middle of its gate, and could affect it")
+
+
+def _widen(method: Method, site: Site, taken: int) -> None:
+    """Extend ``site`` to the whole MLP, if there is one that nothing else looks into."""
+    block, gate = site.block, site.gate
+    projections = [value.step for value in gate.inputs if value.step in block.steps and value.step]
+    if (
+        len(projections) != len(gate.inputs)
+        or not all(step.kind is Kind.PROJECTION and step.child for step in projections)
+        or len({step.source for step in projections}) != 1
+        or site.layout == "interleaved"
+        or site.dim != -1
+    ):
+        return
+    tail: list[Step] = []
+    between, value = [], gate.output
+    while not (tail and tail[-1].kind is Kind.PROJECTION):
+        if len(value.users) != 1 or len(value.users[0].writes) != 1:
+            return
+        (step,) = value.users
+        renames = step.kind is Kind.UNDERSTOOD and _result(step).meaning == value.meaning
+        if step.child and can_be_idle(getattr(method.module, step.child)):
+            between.append(step.child)
+        elif not (renames or (step.child and step.kind is Kind.PROJECTION)):
+            return
+        tail.append(step)
+        value = _result(step)
+    chosen = {*projections, *gate.members, *tail}
+    x: Any = projections[0].source
+    try:
+        region = _region(method, block, [x], [step for step in block.steps if step in chosen])
+    except Refusal:
+        return
+    before = region.steps[: region.steps.index(tail[-1])]
+    names = [step.child for step in (*projections, tail[-1])]
+    if (
+        region.last < taken
+        and len(set(names)) == len(names)
+        and x.step not in region.steps
+        and not any(step.in_place for step in tail)
+        and all(step in chosen or is_constant(step) for step in before)
+    ):
+        site.mlp = region
+        site.parts = (names[0], names[1] if len(names) == 3 else None, tuple(between), names[-1])

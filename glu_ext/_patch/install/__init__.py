@@ -1,0 +1,1 @@
+"""Proves the replacements, and puts them on a module."""

@@ -1,0 +1,1 @@
+"""From a function to statements of one operation each, and back."""

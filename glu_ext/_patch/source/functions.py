@@ -1,0 +1,126 @@
+"""From a function to its syntax tree, and back."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import inspect
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from .bytecode import decompile, fingerprint
+
+PREFIX = "_glu_"  # of every name that generated code introduces
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_SEES_VARIABLES = {"locals", "vars", "eval", "exec", "currentframe", "_getframe"}
+
+
+def parameters(code: CodeType) -> str:
+    """The parameter list of ``code``, without defaults."""
+    names = iter(code.co_varnames)
+    listed = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    if code.co_posonlyargcount:
+        listed.insert(code.co_posonlyargcount, "/")
+    if code.co_flags & inspect.CO_VARARGS:
+        listed.append(f"*{next(names)}")
+    elif keywords:
+        listed.append("*")
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        keywords.append(f"**{next(names)}")
+    return ", ".join(listed + keywords)
+
+
+@lru_cache(maxsize=1024)
+def body_of(code: CodeType) -> list[ast.stmt] | None:
+    """The statements of a function, or None if they can't be had. Don't change them.
+
+    A file may have been edited since it was imported, so statements count only if they compile
+    to the bytecode that is running.
+    """
+    if code.co_flags & _SUSPENDS or _SEES_VARIABLES.intersection(code.co_names):
+        return None
+    for guess in (_from_file, _from_bytecode):
+        try:
+            body = guess(code)
+            if body and fingerprint(_compile(parameters(code), body, code)) == fingerprint(code):
+                return body
+        except Exception:  # a guess may fail in any way that reading or compiling text can
+            continue
+    return None
+
+
+def _from_file(code: CodeType) -> list[ast.stmt] | None:
+    lines, first = inspect.getsourcelines(code)
+    indented = lines[0][0].isspace()
+    tree: Any = ast.parse("\n" * (first - 1 - indented) + "if 1:\n" * indented + "".join(lines))
+    node = (tree.body[0] if indented else tree).body[0]
+    return node.body if isinstance(node, ast.FunctionDef) else None
+
+
+def _from_bytecode(code: CodeType) -> list[ast.stmt]:
+    return ast.increment_lineno(ast.parse(decompile(code) or ""), code.co_firstlineno).body
+
+
+def _compile(
+    signature: str, body: list[ast.stmt], like: CodeType, constants: Iterable[str] = ()
+) -> CodeType:
+    free = ", ".join((*like.co_freevars, *constants))
+    head = f"def outer({free}):\n def {PREFIX}function({signature}): pass"
+    tree: Any = ast.parse("\n" * (like.co_firstlineno - 2) + head)
+    tree.body[0].body[0].body = body
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    code = compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
+    for _ in range(2):
+        code = next(inner for inner in code.co_consts if isinstance(inner, CodeType))
+    return code.replace(co_name=like.co_name)
+
+
+def build(
+    signature: str, body: list[ast.stmt], like: FunctionType, constants: Mapping[str, Any]
+) -> FunctionType:
+    """A function that shares the globals and closure of ``like``, and also sees ``constants``."""
+    code = _compile(signature, body, like.__code__, constants)
+    cells = closure_of(like) | {name: CellType(value) for name, value in constants.items()}
+    closure = tuple(cells[name] for name in code.co_freevars)
+    return FunctionType(code, like.__globals__, closure=closure)
+
+
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def parse_at(text: str, place: ast.AST) -> list[ast.stmt]:
+    """Statements that tracebacks will blame on the line of ``place``."""
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return tree.body
+
+
+def _cell_of_wrapped(function: FunctionType) -> CellType | None:
+    wrapped = getattr(function, "__wrapped__", None)
+    if isinstance(wrapped, FunctionType):
+        for cell in function.__closure__ or ():
+            if cell != CellType() and cell.cell_contents is wrapped:
+                return cell
+    return None
+
+
+def undecorated(function: FunctionType) -> FunctionType:
+    """The function inside any decorators that hold it in their closure."""
+    cell = _cell_of_wrapped(function)
+    return function if cell is None else undecorated(cell.cell_contents)
+
+
+def redecorated(function: FunctionType, core: FunctionType) -> FunctionType:
+    """A copy of ``function`` with ``core`` in the place of ``undecorated(function)``."""
+    cell = _cell_of_wrapped(function)
+    if cell is not None:
+        inner = CellType(redecorated(cell.cell_contents, core))
+        closure = tuple(inner if own is cell else own for own in function.__closure__ or ())
+        core = FunctionType(function.__code__, function.__globals__, closure=closure)
+    core.__defaults__, core.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return core
