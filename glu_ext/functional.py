@@ -9,15 +9,15 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from ._gate import operators as _ops
-from ._gate import reference_backend as _reference_backend
-from ._gate import torch_form as _torch_form
-from ._gate.checks import check_out, check_overlap, checked_operands
+from ._gate import native, reference_backend, torch_form
+from ._gate.checks import check_out, check_overlap, checked_operands, is_read_only
 from ._gate.dtensor import is_dtensor, on_shards
-from ._gate.operands import Operands, empty_result
-from ._runtime import backend as _backend
+from ._gate.operands import Operands
+from ._runtime import backend
+from ._runtime.checkpointing import as_in_first_pass, mark_fused_route
 from ._runtime.extension import kernels
-from ._runtime.torch_private import are_addressable, is_plain_eager
+from ._runtime.operators import are_addressable, drop_none, needs_gradients
+from ._runtime.torch_private import has_saved_tensors_hooks, is_plain_eager
 from .gating import Gating, as_gating, encode, gelu_named
 
 # In a compiled graph, Inductor's code is through this many values before an operator has started.
@@ -53,20 +53,26 @@ def gated(
     """
     # A small call is all overhead, so the kernels get the arguments unchecked. They decline
     # whatever is wrong or unusual, and only that takes the long way.
-    if _backend.prefers_native and is_plain_eager():
-        tracked = is_grad_enabled() and kernels.any_requires_grad(
+    if backend.prefers_native and is_plain_eager():
+        trains = is_grad_enabled() and kernels.any_requires_grad(
             gate, up, gate_bias, up_bias, beta, row_scale, out
         )
-        if out is None or not tracked:
+        if trains:  # saved-tensor hooks may be a checkpoint's, which has to note the route
+            is_usual = out is None and not has_saved_tensors_hooks()
+        else:
+            is_usual = out is None or not is_read_only(out)
+        if is_usual:
             result = kernels.gated(
                 gate, up, gate_bias, up_bias, beta, row_scale, gating, layout, dim, out, False
             )
             if result is not None:
-                if tracked:
+                if trains:
                     call = (result, gating, layout, dim)
-                    if gate_bias is up_bias is beta is row_scale is None:
-                        return _ops.track(call, gate, up)
-                    return _ops.track(call, gate, up, gate_bias, up_bias, beta, row_scale)
+                    if gate_bias is None and up_bias is None and beta is None and row_scale is None:
+                        return native.attach_to_graph(call, gate, up)
+                    return native.attach_to_graph(
+                        call, gate, up, gate_bias, up_bias, beta, row_scale
+                    )
                 if out is not None:
                     increment_version(out)
                 return result
@@ -96,7 +102,7 @@ _cached_with_beta = functools.lru_cache(_with_beta)
 
 
 def _compiler_does_better(tensors: list[Tensor]) -> bool:
-    if not is_dynamo_compiling() or _backend.chosen is not None:
+    if not is_dynamo_compiling() or backend.chosen is not None:
         return False
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -107,31 +113,33 @@ def _compiler_does_better(tensors: list[Tensor]) -> bool:
 
 
 def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
-    tensors = [tensor for tensor in operands if tensor is not None]
+    tensors = drop_none(operands)
     if any(is_dtensor(tensor) for tensor in tensors):
         return on_shards(lambda shards, d: _compute(shards, gating, None, d), operands, layout, dim)
-    backend = _backend.backend_for(tensors)
-    if backend == "torch" or _compiler_does_better(tensors):
-        return _torch_form.gated(operands, gating, layout, dim)
-    if backend == "reference":
-        return _reference_backend.gated(operands, gating, layout, dim)
+    chosen, trains = backend.backend_for(tensors), needs_gradients(tensors)
+    if trains:
+        chosen = as_in_first_pass(gated, chosen, unfused="torch")
+    if chosen == "torch" or _compiler_does_better(tensors):
+        return torch_form.gated(operands, gating, layout, dim)
+    if chosen == "reference":
+        return reference_backend.gated(operands, gating, layout, dim)
+    if trains and not is_dynamo_compiling():
+        mark_fused_route()
     if not are_addressable(tensors):
         return torch.ops.glu_ext.gated(*operands, *encode(gating), layout, dim)
-    result = _ops.run_forward(operands, gating, layout, dim, empty_result(operands, layout, dim))
-    if is_grad_enabled() and kernels.any_requires_grad(*tensors):
-        return _ops.track((result, gating, layout, dim), *operands)
-    return result
+    result = native.run_forward(operands, gating, layout, dim)
+    return native.attach_to_graph((result, gating, layout, dim), *operands) if trains else result
 
 
 def _compute_into(
     out: Tensor, operands: Operands, gating: Gating, layout: str | None, dim: int
 ) -> Tensor:
     check_out(out, operands, layout, dim)
-    tensors = [tensor for tensor in (*operands, out) if tensor is not None]
+    tensors = drop_none([*operands, out])
     if are_addressable(tensors) and out.numel():
         check_overlap(out, operands, layout, dim)
-        if _backend.backend_for(tensors) == "native":
-            increment_version(_ops.run_forward(operands, gating, layout, dim, out))
+        if backend.backend_for(tensors) == "native":
+            increment_version(native.run_forward(operands, gating, layout, dim, out))
             return out
     return out.copy_(_compute(operands, gating, layout, dim))
 

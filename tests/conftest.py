@@ -3,6 +3,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from products import ROUTES, forced, has_hopper_gemm
 
 import glu_ext
 
@@ -66,6 +67,17 @@ def backend(request):
     """As `native`, and then the other back ends."""
     with _running_on(request.param) as device:
         yield device
+
+
+@pytest.fixture(params=["chosen", *ROUTES])
+def route(request):
+    """The routes that the rules choose, and then each one forced on all that it can compute."""
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    if request.param == "hopper_gemm" and not has_hopper_gemm():
+        pytest.skip("needs Hopper and a build with CUTLASS")
+    with forced(None if request.param == "chosen" else request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -139,11 +139,21 @@ def peak_bytes(function, device):
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    return max(_running_bytes(function))
+
+
+def allocated_bytes(function):
+    """The CPU memory that `function` leaves allocated while its result lives."""
+    results = []
+    return _running_bytes(lambda: results.append(function()))[-1]
+
+
+def _running_bytes(function):
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events), initial=0))
+    return list(accumulate((event.nbytes() for event in events), initial=0))
 
 
 def saved_storages(function):

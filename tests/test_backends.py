@@ -166,3 +166,35 @@ def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
     assert launches(lambda: work(100_000)) >= 400_000
     # The smallest block that an allocator gives, lost at each step, would come to 1.6 MB.
     assert held(device) - before < 1e6
+
+
+def test_the_profiler_gets_an_event_for_each_kernel(device):
+    gate, up = pair(2, 64, device=device, dtype=torch.bfloat16)
+    weight = randn(64, 64, device=device, dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run(gate, up)
+        glu_ext.gated_mlp(gate, weight, weight, weight)
+    names = [event.name for event in profile.events() if event.name.startswith("glu_ext::")]
+    kernels = ["gate", "gate_backward", "few_tokens", "few_tokens"]
+    assert names == [f"glu_ext::{kernel}_kernel" for kernel in kernels]
+
+
+OUT_OF_MEMORY = """
+import resource, torch, glu_ext
+torch.set_num_threads(2)
+x, weight = torch.ones(1, 1 << 22).expand(64, -1), torch.ones(1, 1 << 22).expand(64, -1)
+glu_ext.gated_mlp(x[:1], weight, weight, torch.ones(1, 64))
+pages = int(open("/proc/self/statm").read().split()[0])
+resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (1 << 28),) * 2)
+try:
+    glu_ext.gated_mlp(x, weight, weight, torch.ones(1, 64))
+except torch.OutOfMemoryError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_running_out_of_memory_inside_a_kernel():
+    done = in_new_process(OUT_OF_MEMORY)
+    assert "out of memory" in done.stdout, done.stderr

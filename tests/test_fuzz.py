@@ -206,7 +206,7 @@ def test_a_tensor_whose_storage_was_freed(device, name):
 @pytest.mark.parametrize("tokens", [(2, 3), 100], ids=str)
 def test_opcheck_of_the_mlp(device, tokens, keep):
     tensors = layer(tokens, biases=BIASES, device=device)
-    arguments = (*tensors.values(), *encode(GPT_OSS))
+    arguments = (*tensors.values(), None, *encode(GPT_OSS))
     kept = torch.ops.glu_ext.gated_mlp(*arguments, keep)[1:] if keep else (None, None)
     backward = (grad_for(tensors), [True] * 7, *kept, *arguments)
     torch.library.opcheck(torch.ops.glu_ext.gated_mlp_backward, backward)
@@ -222,10 +222,10 @@ def test_the_mlp_refuses_or_is_right(device, seed):
         return glu_ext.gated_mlp(**dict(zip(LAYER, values, strict=True)))
 
     def forward(*values):
-        return torch.ops.glu_ext.gated_mlp(*values, *encode(as_gating("silu")), True)
+        return torch.ops.glu_ext.gated_mlp(*values, None, *encode(as_gating("silu")), True)
 
     def backward(*values):
-        return torch.ops.glu_ext.gated_mlp_backward(*values, *encode(as_gating("silu")))
+        return torch.ops.glu_ext.gated_mlp_backward(*values, None, *encode(as_gating("silu")))
 
     rng, refused = random.Random(seed), 0
     for _ in range(200):
@@ -254,5 +254,5 @@ def test_the_mlps_backward_refuses_a_matrix_for_a_bias(device, name):
     tensors = layer(40, biases=BIASES, device=device) | {name: randn(40, 136, device=device)}
     with unchanged(*tensors.values()), pytest.raises(REFUSALS):
         torch.ops.glu_ext.gated_mlp_backward(
-            grad_for(tensors), [True] * 7, None, None, *tensors.values(), *encode(GPT_OSS)
+            grad_for(tensors), [True] * 7, None, None, *tensors.values(), None, *encode(GPT_OSS)
         )

@@ -231,3 +231,27 @@ def test_a_gradient_of_zeros_with_no_memory_behind_it(device):
     # That is what sgn's backward returns.
     (gradient,) = torch.autograd.grad(glu_ext.swiglu(gate, up).sgn().sum(), gate)
     assert not gradient.any()
+
+
+def test_a_zero_tensor_with_an_offset_as_the_incoming_gradient(device):
+    def second_derivatives(function):
+        loss = torch.stack([function(gate, up), function(up, gate)]).abs().sum()
+        first = torch.autograd.grad(loss, (gate, up), create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), (gate, up))
+
+    gate, up = (x.requires_grad_() for x in pair(3, 5, device=device, dtype=torch.float64))
+    assert_close(second_derivatives(glu_ext.swiglu), second_derivatives(eager))
+
+
+def test_a_sparse_incoming_gradient(device):
+    gate, up = pair(6, 5, device=device)
+    grad = torch.randn_like(gate).relu()
+    assert_close(run(gate, up, grad=grad.to_sparse()), run(gate, up, grad=grad))
+
+
+@pytest.mark.parametrize("gating", ["silu", GATINGS["everything"]], ids=["linear_up", "bent_up"])
+def test_the_gradient_of_up_alone(device, gating):
+    gate, up = pair(6, 5, device=device)
+    expected = run(gate, up, grad=gate, gating=gating)["up"]
+    result = glu_ext.gated(gate, up.requires_grad_(), gating=gating)
+    assert_same_bits(torch.autograd.grad(result, up, gate)[0], expected)

@@ -177,3 +177,22 @@ def test_a_refusal_leaves_the_library_working(backend):
     expected = glu_ext.gated(gate, up)
     assert_refused({"gate": gate, "up": up[:3]}, [])
     assert_same_bits(glu_ext.gated(gate, up), expected)
+
+
+def test_an_inference_tensor_is_written_in_inference_mode_only(backend):
+    gate, up = pair(4, 6, device=backend)
+    with torch.inference_mode():
+        out = torch.zeros_like(gate)
+    with pytest.raises(RuntimeError, match="inference"):
+        glu_ext.swiglu(gate, up, out=out)
+    assert not out.any()
+    with torch.inference_mode():
+        assert glu_ext.swiglu(gate, up, out=out).any()
+
+
+def test_a_view_into_a_storage_that_was_freed(device):
+    gate, up = pair(4, 6, device=device)
+    half = (whole := gate.clone())[2:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory"):
+        glu_ext.swiglu(half, up[2:])

@@ -17,15 +17,17 @@ from mlp_checks import (
     layer,
     run_mlp,
 )
+from products import recorded
 from test_gate_properties import scattered
 
 import glu_ext
 from glu_ext.reference import ACTIVATIONS
 
-NARROW = [torch.float32, torch.bfloat16, torch.float16]
+BELOW_FLOAT64 = [torch.float32, torch.bfloat16, torch.float16]
+each_route = pytest.mark.usefixtures("route")
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 def test_every_number_of_tokens(device, dtype):
     tensors = layer(600, device=device, dtype=dtype)
     exact = exact_mlp(tensors, grad_for(tensors), ())["out"]
@@ -46,41 +48,45 @@ def test_few_tokens_on_each_back_end(backend, biases, dtype):
 @each_dtype()
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("tokens", [1, 3, 16, 17, 64, 129, 600])
+@each_route
 def test_training(device, tokens, recompute, dtype):
     check_mlp(
         layer(tokens, 77, 131, 67, biases=BIASES, device=device, dtype=dtype), recompute=recompute
     )
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 def test_training_on_each_back_end(backend, dtype):
     for recompute in (False, True):
         check_mlp(layer(9, biases=BIASES, device=backend, dtype=dtype), recompute=recompute)
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [1, 7, 16, 40, 200])
+@each_route
 def test_a_real_layers_size(device, set_threads, tokens, dtype):
     set_threads(2)
     tensors = layer(tokens, 576, 1536, device=device, dtype=dtype)
     check_mlp(tensors, wanted=None if tokens in (7, 40) else ())
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize(("d_model", "d_ff"), [(4099, 70), (70, 14339)])
 def test_long_dot_products(native, d_model, d_ff, dtype):
     check_mlp(layer(5, d_model, d_ff, 70, device=native, dtype=dtype), wanted=())
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize(("tokens", "d_ff"), [(2049, 1100), (4096, 520), (8195, 264)])
+@each_route
 def test_thousands_of_tokens(device, tokens, d_ff, dtype):
     tensors = layer(tokens, 16, d_ff, biases=BIASES, device=device, dtype=dtype)
     check_mlp(tensors, wanted=None if tokens == 8195 else (), recompute=True)
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("gating", [*ACTIVATIONS, *GATINGS.values()], ids=str)
+@each_route
 def test_every_gating(device, gating, dtype):
     for tokens in (4, 150):
         tensors = layer(tokens, biases=BIASES, device=device, dtype=dtype)
@@ -92,30 +98,34 @@ def test_every_gating(device, gating, dtype):
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (1, 70, 3), (70, 1, 2), (2, 3, 70), (31, 33, 15), (64, 128, 64)], ids=str
 )
+@each_route
 def test_small_and_odd_sizes(native, sizes, dtype):
     for tokens in (1, 6, 50):
         check_mlp(layer(tokens, *sizes, biases=BIASES, device=native, dtype=dtype))
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     "sizes",
     [(0, 8, 8, 8), ((2, 0), 8, 8, 8), (3, 0, 8, 8), (3, 8, 0, 8), (70, 8, 0, 8), (3, 8, 8, 0)],
     ids=str,
 )
+@each_route
 def test_a_size_of_zero(device, sizes, recompute, dtype):
     got = check_mlp(layer(*sizes, biases=BIASES, device=device, dtype=dtype), recompute=recompute)
     assert not got["w_gate"].any()
 
 
 @pytest.mark.parametrize("tokens", [(), (1, 1), (2, 3), (2, 3, 40)], ids=str)
+@each_route
 def test_any_leading_dimensions(device, tokens):
     assert check_mlp(layer(tokens, biases=BIASES, device=device))["out"].is_contiguous()
 
 
 @pytest.mark.parametrize("name", BIASES)
 @pytest.mark.parametrize("tokens", [2, 100])
+@each_route
 def test_each_bias_alone(device, name, tokens):
     check_mlp(layer(tokens, biases=[name], device=device, dtype=torch.bfloat16))
 
@@ -136,9 +146,10 @@ STRIDES = {
 }
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [(2, 2), (3, 30)], ids=str)
 @pytest.mark.parametrize("restride", STRIDES.values(), ids=STRIDES)
+@each_route
 def test_each_tensor_with_other_strides(device, restride, tokens, dtype):
     tensors = layer(tokens, biases=BIASES, device=device, dtype=dtype)
     for name in tensors:
@@ -147,7 +158,7 @@ def test_each_tensor_with_other_strides(device, restride, tokens, dtype):
     check_mlp(tensors, grad=restride(grad_for(tensors)))
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [3, 100])
 @pytest.mark.parametrize(
     "split",
@@ -159,6 +170,7 @@ def test_each_tensor_with_other_strides(device, restride, tokens, dtype):
     ],
     ids=["gate_first", "gate_last", "interleaved", "shared"],
 )
+@each_route
 def test_weights_that_are_halves_of_one_tensor(device, split, tokens, dtype):
     def packed(function):
         def call(x, w, b, w_down):
@@ -180,6 +192,7 @@ def test_weights_that_are_halves_of_one_tensor(device, split, tokens, dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@each_route
 def test_random_layers(device, seed):
     rng = random.Random(seed)
     for _ in range(10):
@@ -187,7 +200,7 @@ def test_random_layers(device, seed):
         sizes[rng.randrange(4)] = rng.choice([520, 1100, 2100])
         sizes[0] = rng.choice([sizes[0], sizes[0], (3, 11), 12])
         biases = [name for name in BIASES if rng.random() < 0.5]
-        tensors = layer(*sizes, biases=biases, device=device, dtype=rng.choice(NARROW))
+        tensors = layer(*sizes, biases=biases, device=device, dtype=rng.choice(BELOW_FLOAT64))
         tensors = {name: scattered(x, rng) for name, x in tensors.items()}
         wanted = rng.sample(list(tensors), rng.randint(1, len(tensors)))
         print(wanted, {name: (x.dtype, x.shape, x.stride()) for name, x in tensors.items()})
@@ -195,8 +208,9 @@ def test_random_layers(device, seed):
         check_mlp(tensors, grad=grad, wanted=wanted, recompute=rng.random() < 0.5)
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [1, 8, 100])
+@each_route
 def test_a_weight_changed_in_place_is_seen(device, tokens, dtype):
     tensors = layer(tokens, 128, 256, biases=BIASES, device=device, dtype=dtype)
     previous = glu_ext.gated_mlp(**tensors)
@@ -207,8 +221,9 @@ def test_a_weight_changed_in_place_is_seen(device, tokens, dtype):
         previous = got
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [3, 16, 100])
+@each_route
 def test_a_nan_token_spoils_only_its_own_row(native, tokens, dtype):
     tensors = layer(tokens, 77, 131, device=native, dtype=dtype)
     expected = glu_ext.gated_mlp(**tensors, gating="relu")
@@ -216,8 +231,9 @@ def test_a_nan_token_spoils_only_its_own_row(native, tokens, dtype):
     assert_same_bits(glu_ext.gated_mlp(**tensors, gating="relu"), expected)
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize("tokens", [1, 16, 100])
+@each_route
 def test_results_repeat(device, set_threads, tokens, dtype):
     set_threads(2)
     tensors = layer(tokens, 256, 704, device=device, dtype=dtype)
@@ -226,18 +242,20 @@ def test_results_repeat(device, set_threads, tokens, dtype):
         assert_same_bits(glu_ext.gated_mlp(**tensors), first)
 
 
-@each_dtype(NARROW)
-def test_few_tokens_take_native_code_and_copy_no_weight(device, dtype):
+@each_dtype(BELOW_FLOAT64)
+def test_few_tokens_take_our_kernel_and_copy_no_weight(device, dtype):
+    if device == "cuda" and dtype.itemsize > 2:
+        pytest.skip("a card's kernel is for 16-bit types")
     for tokens in (1, 4, 16):
         tensors = layer(tokens, 576, 1536, device=device, dtype=dtype)
-        before = glu_ext._C.launches()
-        glu_ext.gated_mlp(**tensors)
-        assert glu_ext._C.launches() > before
+        with recorded() as products:
+            glu_ext.gated_mlp(**tensors)
+        assert products.routes == ["few_tokens"] * 2
         peak = peak_bytes(lambda x=tensors: glu_ext.gated_mlp(**x), device)
         assert peak < tensors["w_gate"].nbytes / 4
 
 
-@each_dtype(NARROW)
+@each_dtype(BELOW_FLOAT64)
 def test_inference_needs_a_quarter_of_eagers_memory(dtype):
     tensors = layer(8192, 576, 1536, dtype=dtype)
     # Eager holds the activation, up and their product at once.

@@ -35,6 +35,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import glu_ext
 
+each_route = pytest.mark.usefixtures("route")
 each_recompute = pytest.mark.parametrize("recompute", [False, True])
 
 
@@ -43,6 +44,7 @@ def trainable(tensors):
 
 
 @each_recompute
+@each_route
 def test_any_set_of_frozen_tensors(device, recompute):
     tensors = layer(20, biases=BIASES, device=device)
     grad = grad_for(tensors)
@@ -110,6 +112,7 @@ def test_frozen_weights_keep_nothing_that_only_they_need(device):
 @pytest.mark.parametrize("tokens", [2, 100])
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=dtype_name)
 @pytest.mark.parametrize("x_is_low", [False, True])
+@each_route
 def test_autocast_with_backward_outside_it(device, x_is_low, low, tokens, recompute):
     def under_autocast(function):
         return torch.autocast(device, low)(function)
@@ -126,6 +129,7 @@ def test_autocast_with_backward_outside_it(device, x_is_low, low, tokens, recomp
 
 
 @each_recompute
+@each_route
 def test_autocast_around_backward_alone_does_no_harm(device, recompute):
     tensors = trainable(layer(20, device=device))
     out = glu_ext.gated_mlp(**tensors, recompute=recompute)
@@ -155,6 +159,7 @@ def test_precision_settings_are_left_alone(device, precision):
 
 @each_recompute
 @pytest.mark.parametrize("reentrant", [False, True])
+@each_route
 def test_checkpoint(device, reentrant, recompute):
     tensors = trainable(layer(40, biases=BIASES, device=device))
     mlp = partial(glu_ext.gated_mlp, recompute=recompute)
@@ -167,6 +172,7 @@ def test_checkpoint(device, reentrant, recompute):
 
 @each_recompute
 @each_dtype([torch.float32, torch.bfloat16])
+@each_route
 def test_backward_twice_and_a_result_changed_in_place(device, dtype, recompute):
     tensors = trainable(layer((2, 20), biases=BIASES, device=device, dtype=dtype))
     grad = grad_for(tensors)
@@ -199,6 +205,7 @@ def test_one_accumulation_per_weight_however_many_tokens(device, recompute):
 
 
 @each_recompute
+@each_route
 def test_an_overflowed_gradient_reaches_every_weight(device, recompute):
     tensors = layer(40, biases=BIASES, device=device, dtype=torch.float16)
     grad = grad_for(tensors)
@@ -222,6 +229,7 @@ def test_gradcheck_and_gradgradcheck(device, gating, recompute):
 
 @each_recompute
 @pytest.mark.parametrize("autocast", [False, True])
+@each_route
 def test_a_gradient_penalty(device, autocast, recompute):
     def slope_of(function):
         def slope(**tensors):

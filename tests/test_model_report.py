@@ -45,12 +45,12 @@ def test_model_without_a_gate(report_on):
 
 
 def test_disagreement_fails(report_on, monkeypatch):
-    right = _projections.gated_mlp
+    right = _projections.run_layer
 
-    def wrong_past_the_probe(x, *args, **options):
-        return right(x, *args, **options) * (1 if x.shape[-1] < 32 else 2)
+    def wrong_past_the_probe(layer, *options):
+        return right(layer, *options) * (1 if layer.x.shape[-1] < 32 else 2)
 
-    monkeypatch.setattr(_projections, "gated_mlp", wrong_past_the_probe)
+    monkeypatch.setattr(_projections, "run_layer", wrong_past_the_probe)
     status, text = report_on(tiny("llama"))
     assert (status, "MISMATCH" in text) == (1, True)
 

@@ -376,3 +376,51 @@ def test_bad_models():
         watch([ours()])
     with pytest.raises(ValueError, match="a Linear, has no gated layer"):
         watch(nn.Linear(2, 2))
+
+
+class Convolved(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Conv1d(4, 6, 1), nn.Conv1d(4, 6, 1)
+        self.gate.bias.data[:3] = -100
+
+    def forward(self, x):
+        return F.silu(self.gate(x)) * self.up(x)
+
+
+class ConvolvedThenTransposed(Convolved):
+    def forward(self, x):
+        return F.silu(self.gate(x).transpose(1, 2)) * self.up(x).transpose(1, 2)
+
+
+class ProjectedThenTransposed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = nn.Linear(4, 6), nn.Linear(4, 6)
+        self.gate.bias.data[:3] = -100
+
+    def forward(self, x):
+        x = x.mT
+        return F.silu(self.gate(x).transpose(1, 2)) * self.up(x).transpose(1, 2)
+
+
+def watch_many_lengths(module, call):
+    with torch.no_grad(), glu_ext.monitor(module) as report:
+        for length in range(2, 100):
+            call(torch.randn(1, 4, length))
+    (stats,) = report.layers.values()
+    return stats
+
+
+@pytest.mark.parametrize("kind", [Convolved, ConvolvedThenTransposed, ProjectedThenTransposed])
+def test_channels_that_are_not_last(kind):
+    stats = watch_many_lengths(module := kind(), module)
+    assert stats.dead == 0.5
+    assert stats.output.channel_ranges().shape == (2, 6)
+
+
+def test_a_gate_with_the_wrong_dim_says_so_and_does_not_grow():
+    gate = Gate()
+    stats = watch_many_lengths(gate, lambda x: gate(x, x))
+    assert math.isnan(stats.dead) and "check its dim" in stats.warnings[0]
+    assert stats.output.channel_ranges().numel() < 100

@@ -13,7 +13,6 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import glu_ext
 from glu_ext import Gating, reference
 from glu_ext.nn import GEGLUFFN, Gate, GatedMLP, SwiGLUFFN, _projections
 from glu_ext.nn._projections import plain_weights
@@ -69,14 +68,14 @@ def kept_bytes(mlp, x):
 
 @pytest.fixture
 def fused(monkeypatch):
-    """The options of each `gated_mlp` call that a module makes."""
-    calls = []
+    """The options of each call in which a module's whole layer is fused."""
+    calls, run_layer = [], _projections.run_layer
 
-    def spy(*args, **options):
-        calls.append(options)
-        return glu_ext.gated_mlp(*args, **options)
+    def spy(layer, gating, recompute):
+        calls.append({"gating": gating, "recompute": recompute})
+        return run_layer(layer, gating, recompute)
 
-    monkeypatch.setattr(_projections, "gated_mlp", spy)
+    monkeypatch.setattr(_projections, "run_layer", spy)
     return calls
 
 

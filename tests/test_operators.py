@@ -19,7 +19,7 @@ def gate_operator(gate, up):
 
 
 def mlp_operator(keep):
-    return lambda *layer: torch.ops.glu_ext.gated_mlp(*layer, *[None] * 3, *SILU, keep)[0]
+    return lambda *layer: torch.ops.glu_ext.gated_mlp(*layer, *[None] * 4, *SILU, keep)[0]
 
 
 CASES = {

@@ -115,14 +115,13 @@ def test_bad_arguments():
         glu_ext.patch(MLP(), recompute="yes")
 
 
-@pytest.mark.parametrize(("home", "name"), [(runtime, "gated"), (_projections, "gated_mlp")])
-def test_replacement_that_disagrees_is_not_installed(monkeypatch, home, name):
-    right = getattr(home, name)
-    monkeypatch.setattr(
-        home,
-        name,
-        lambda *a, **k: right(*a, **k | {"gating": "gelu_tanh"}),
-    )
+@pytest.mark.parametrize("part", ["gate", "mlp"])
+def test_replacement_that_disagrees_is_not_installed(monkeypatch, part):
+    wrong, run_layer = glu_ext.Gating("gelu_tanh"), _projections.run_layer
+    if part == "gate":
+        monkeypatch.setattr(runtime, "gated", lambda *a, **_: glu_ext.gated(*a, gating=wrong))
+    else:
+        monkeypatch.setattr(_projections, "run_layer", lambda x, *_: run_layer(x, wrong, False))
     module = MLP(nn.GELU())
     assert "disagreed with it in a numerical probe" in glu_ext.patch(module).skipped[""]
     assert type(module) is MLP

@@ -1,7 +1,6 @@
 """The patcher on the models of transformers, timm and diffusers, and with their tools."""
 
 import copy
-import functools
 import importlib
 from pathlib import Path
 
@@ -320,6 +319,8 @@ def test_census_of_some_odd_families(census):
 
 def test_census_notices_a_wrong_patch(census, monkeypatch):
     monkeypatch.setattr(modules, "_is_proved", lambda *_: True)
-    wrong = functools.partial(glu_ext.gated_mlp, gating="gelu")
-    monkeypatch.setattr(_projections, "gated_mlp", lambda *args, **_: wrong(*args))
+    run_layer = _projections.run_layer
+    monkeypatch.setattr(
+        _projections, "run_layer", lambda x, *_: run_layer(x, Gating("gelu"), False)
+    )
     assert census(["gemma2"])[0] == {"Gemma2MLP": "WRONG"}

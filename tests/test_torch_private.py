@@ -1,5 +1,6 @@
 """What the package assumes of PyTorch's private names, so that a new release fails here first."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from glu_ext._runtime import torch_private as private
+from glu_ext._runtime.operators import are_addressable
 
 
 def state():
@@ -68,27 +71,88 @@ def test_compiling_is_told_from_exporting():
 
 
 def test_tensors_that_cannot_be_addressed():
-    assert private.are_addressable([torch.ones(2), torch.nn.Parameter(torch.ones(2))])
-    assert not private.are_addressable([torch.ones(2, device="meta")])
-    assert not private.are_addressable([torch.ones(2, dtype=torch.complex64).conj().imag])
+    assert are_addressable([torch.ones(2), torch.nn.Parameter(torch.ones(2)), None])
+    assert not are_addressable([torch.ones(2, device="meta")])
+    assert not are_addressable([torch.ones(2, dtype=torch.complex64).conj().imag])
+    assert not are_addressable([torch._efficientzerotensor(2, 3)[1]])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-def test_onednn_takes_weights_in_either_order_and_can_be_switched_off():
+def test_onednn_takes_weights_in_either_order():
     x, weight, bias = torch.randn(5, 7), torch.randn(3, 7), torch.randn(6)[::2]
     for stored in (weight, weight.t().contiguous().t()):
         torch.testing.assert_close(private.onednn_linear(x, stored, bias), x @ weight.t() + bias)
-    with torch.backends.mkldnn.flags(enabled=False):
-        assert private.cpu_has_fast_gemm(torch.float32)
 
 
-def test_a_twin_has_other_children_and_leaves_the_module_alone():
-    module = torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Identity())
-    twin = private.with_children(module, {"0": torch.nn.Identity()})
-    assert (twin(-torch.ones(())), module(-torch.ones(()))) == (-1, 0)
-    assert list(private.children(twin)) == ["0", "1"]
+def test_this_pytorch_has_every_name():
+    assert private.used and not private.missing
 
 
+def test_a_checkpoints_repeat_is_told_from_its_first_pass():
+    def function(x):
+        seen.append(private.checkpoint_in_progress())
+        return x.sin()
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        checkpoint(function, x, use_reentrant=False).sum().backward()
+    (first, no_repeat), (again, repeat), (other, _), _ = seen
+    assert first is again is not other
+    assert no_repeat is None and repeat is not None
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensors_hooks() and private.checkpoint_in_progress() is None
+
+
+WITHOUT_EACH_NAME = """
+import importlib, pkgutil, sys, warnings
+import torch, torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+import glu_ext
+
+class MLP(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(128, 128) for _ in range(3))
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+def results(module):
+    y = checkpoint(module, x, use_reentrant=False) + module(x)
+    return y, torch.autograd.grad(y.sum(), x)
+
+resolve, module = pkgutil.resolve_name, MLP()
+x = torch.randn(300, 128, requires_grad=True)
+expected = results(module)
+names = [name for name in glu_ext._runtime.torch_private.used if ":" in name]
+for name in names:
+    pkgutil.resolve_name = lambda asked: resolve(asked + "_gone" * (asked == name))
+    glu_ext._runtime.operators._library._destroy()
+    for loaded in [m for m in sys.modules if m.startswith("glu_ext") and m != "glu_ext._C"]:
+        del sys.modules[loaded]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        glu_ext = importlib.import_module("glu_ext")
+    assert any(name in str(warning.message) for warning in caught), name
+    glu_ext.patch(module)
+    torch.testing.assert_close(results(module), expected, rtol=1e-4, atol=1e-5)
+    glu_ext.unpatch(module)
+    torch.testing.assert_close(glu_ext.swiglu(x, x), F.silu(x) * x)
+    w = module.gate.weight
+    plain = F.linear(F.silu(F.linear(x, w)) * F.linear(x, w), w)
+    torch.testing.assert_close(glu_ext.gated_mlp(x, w, w, w), plain, rtol=1e-4, atol=1e-5)
+print(len(names))
+"""
+
+
+@pytest.mark.slow
+def test_any_one_name_may_be_missing(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(WITHOUT_EACH_NAME)
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    assert int(subprocess.check_output([sys.executable, script], env=environment)) > 10
+
+
+@pytest.mark.slow
 def test_importing_leaves_dynamo_unloaded():
     code = "import sys, glu_ext; sys.exit('torch._dynamo' in sys.modules)"
     assert (

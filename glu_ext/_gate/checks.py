@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import check_device, check_tensor
+from .._runtime.torch_private import PLAIN_TYPES, is_plain_eager
 from ..reference.gating import LAYOUTS, Gating
 from .operands import Operands, branches, result_dtype
 
@@ -108,6 +109,10 @@ def _check_row_scale(row_scale: Tensor, shape: list[int], dim: int) -> None:
         )
 
 
+def is_read_only(out: object) -> bool:
+    return isinstance(out, Tensor) and out.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def check_out(out: Tensor, operands: Operands, layout: str | None, dim: int) -> None:
     """``out`` must be what the call would have allocated, strides aside."""
     check_tensor("out", out)
@@ -117,6 +122,17 @@ def check_out(out: Tensor, operands: Operands, layout: str | None, dim: int) -> 
             "out= is for inference, but a tensor requires grad; "
             "leave out= away, or call under torch.no_grad()"
         )
+    if not torch.compiler.is_compiling() and is_read_only(out):
+        raise RuntimeError(
+            "out is an inference tensor, which can't be written outside torch.inference_mode()"
+        )
+    if (
+        is_plain_eager()
+        and type(out) in PLAIN_TYPES
+        and out.numel()
+        and not out.untyped_storage().nbytes()
+    ):
+        raise ValueError("out has no memory behind it: its storage has been freed")
     shape = tuple(_result_shape(operands, layout, dim))
     if out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {tuple(out.shape)}")

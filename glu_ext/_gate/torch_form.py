@@ -6,10 +6,13 @@ of `clamp`, and no infinity in any product whose other factor vanishes.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._runtime.operators import restore_none
+from .._runtime.torch_private import has_saved_tensors_hooks
 from ..gating import Gating
 from .operands import Operands, along, branches, result_dtype
 
@@ -100,11 +103,11 @@ def _tether(x: Tensor) -> Tensor:
 def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
     gate, up = branches(operands, layout, dim)
     dtype = result_dtype(gate, up)
-    wide = torch.promote_types(dtype, torch.float32)
+    working = torch.promote_types(dtype, torch.float32)
     ndim = max(gate.ndim, up.ndim)
-    gate, up = gate.to(wide), up.to(wide)
+    gate, up = gate.to(working), up.to(working)
     gate_bias, up_bias, beta = (
-        None if values is None else along(values.to(wide), dim, ndim) for values in operands[2:5]
+        None if values is None else along(values.to(working), dim, ndim) for values in operands[2:5]
     )
 
     if gate_bias is not None:
@@ -128,22 +131,33 @@ def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> T
             v = v + _tether(up)
     result = a * v
     if operands.row_scale is not None:
-        result = result * operands.row_scale.to(wide)
+        result = result * operands.row_scale.to(working)
     return result.to(dtype)
 
 
-def differentiable_gradients(
-    function: Callable[..., Tensor],
-    inputs: Sequence[Tensor | None],
+def gradients(
+    grad_output: Tensor,
     needs: Sequence[bool],
-    grad: Tensor,
+    operands: Operands,
+    gating: Gating,
+    layout: str | None,
+    dim: int,
 ) -> list[Tensor | None]:
-    """The gradients of ``function(*inputs)``, in operators that can be transformed again."""
+    """The operands' gradients, in operators that can be differentiated or transformed again."""
 
     def of_needed(*needed: Tensor) -> Tensor:
         rest = iter(needed)
-        return function(*(next(rest) if n else t for t, n in zip(inputs, needs, strict=True)))
+        tensors: Any = (next(rest) if n else t for t, n in zip(operands, needs, strict=True))
+        return gated(Operands(*tensors), gating, layout, dim)
 
-    needed = [t for t, need in zip(inputs, needs, strict=True) if need]
-    found = iter(torch.func.vjp(of_needed, *needed)[1](grad))
-    return [next(found) if need else None for need in needs]
+    needed: Any = [tensor for tensor, need in zip(operands, needs, strict=True) if need]
+    if not has_saved_tensors_hooks():
+        return restore_none(torch.func.vjp(of_needed, *needed)[1](grad_output), needs)
+    # torch.func refuses to work under those hooks.
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        needed = [t[...] if t.requires_grad else t.detach().requires_grad_() for t in needed]
+        found = torch.autograd.grad(
+            of_needed(*needed), needed, grad_output, create_graph=create_graph
+        )
+    return restore_none(found, needs)

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from torch import fx, nn
 
 from ..nn import Gate, GatedMLP
-from .install.modules import SUBCLASSES, describe, find, patch_one, plan_of, unpatch_one
-from .install.rewrite import Mode
+from .install.modules import describe, find, patch_one, plan_of, unpatch_one
+from .install.runtime import Mode
 from .report import PatchReport
 
 
@@ -23,10 +23,10 @@ def patch(model: nn.Module, recompute: bool = False) -> PatchReport:
     _check_model(model)
     if not isinstance(recompute, bool):
         raise TypeError(f"recompute must be True or False, got {recompute!r}")
-    subclasses = list(SUBCLASSES.values())  # kept alive, so that a second patch finds the same
+    classes = [type(module) for module in model.modules()]  # alive, for a second patch to find
     unpatch(model)
     report = _patch_all(model, Mode(recompute))
-    del subclasses
+    del classes
     return report
 
 

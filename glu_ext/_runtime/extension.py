@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .torch_private import constant_when_compiled
+from .torch_private import HAS_ONEDNN, PROFILER_FLAG, constant_when_compiled, dtypes_slow_in_mm
 
 _REBUILD = "run `pip install --no-build-isolation .` in glu_ext's source folder"
 
@@ -27,13 +27,15 @@ def _load_kernels() -> Any:
     module = importlib.import_module("glu_ext._C")
     if isa := os.environ.get("GLU_EXT_CPU_ISA"):
         module.set_cpu_isa(isa)
+    module.set_cpu_libraries(HAS_ONEDNN, dtypes_slow_in_mm())
+    module.watch_profiler_flag(*PROFILER_FLAG)
     return module
 
 
 kernels = _load_kernels()
 
 
-def accepted(result: Any) -> Any:
+def result_or_error(result: Any) -> Any:
     """A kernel's result, where there is no other way if it declines."""
     if result is None:
         raise ValueError(

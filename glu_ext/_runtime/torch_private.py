@@ -1,33 +1,42 @@
-"""Every private PyTorch name that the package uses. tests/test_torch_private.py checks each."""
+"""Every private PyTorch name that the package uses. tests/test_torch_private.py checks each.
 
-import functools
-from collections.abc import Callable
+A release may drop any of them. Its stand-in then gives the answer that is always safe, which turns
+some fast path off, and a warning at import names it.
+"""
+
+import contextlib
+import inspect
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.jit import is_tracing
+from torch.overrides import has_torch_function_unary
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# The types that can be given to a custom operator: other subclasses would not know it.
-OPERATOR_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+used: list[str] = []
+missing: list[str] = []
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
-has_storage = torch._C._has_storage
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-without_dispatch_modes = _disable_current_modes
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
-_in_functorch = torch._C._are_functorch_transforms_active
-_in_jit_trace = torch._C._is_tracing
+
+def _find(name: str, stand_in: Any = None) -> Any:
+    """The object called ``module:attribute``."""
+    used.append(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        missing.append(name)
+        return stand_in
+
+
+def _yes(*_: Any) -> bool:
+    return True
 
 
 def constant_when_compiled(function: _F) -> _F:
@@ -36,36 +45,59 @@ def constant_when_compiled(function: _F) -> _F:
     return function
 
 
+# What watches or transforms operators. Without one of these names, a transform is taken to be at
+# work at all times, and everything runs in PyTorch's own operators.
+
+_in_functorch = _find("torch._C:_are_functorch_transforms_active")
+_find("torch.autograd.forward_ad:_current_level")
+_count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _yes)
+_dispatch_modes = _find("torch.utils._python_dispatch:_get_current_dispatch_mode_stack", list)
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack", list)
+_top_saved_tensors_hooks = _find(
+    "torch._C._autograd:_top_saved_tensors_default_hooks", lambda _: None
+)
+_python_kernels: Set[str] = _find("torch.library:_impls", frozenset())
+below_autograd = _find("torch._C:_AutoDispatchBelowAutograd", torch.inference_mode)
+IS_STATE_KNOWN = not missing
+if not IS_STATE_KNOWN:
+    _in_functorch = _yes
+
+_DEFAULT_DEVICE_MODE = _find("torch.utils._device:DeviceContext")
+may_autocast = _find("torch._C:_is_any_autocast_enabled", _yes)
+without_dispatch_modes = _find(
+    "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
+)
+PLAIN_TYPES = (Tensor, nn.Parameter)
+# The types that can be given to a custom operator: other subclasses would not know it.
+OPERATOR_TYPES = (
+    *PLAIN_TYPES,
+    _find("torch._subclasses.fake_tensor:FakeTensor", Tensor),
+    _find("torch._subclasses.functional_tensor:FunctionalTensor", Tensor),
+)
+
+
 def is_plain_eager() -> bool:
     """Whether nothing watches or transforms operators, so that a kernel can be called directly."""
     return not (
         is_dynamo_compiling()
-        or _dispatch_modes()
         or _in_functorch()
+        or _count_dispatch_modes()
         or forward_ad._current_level >= 0
-        or _in_jit_trace()
-        or (_has_function_mode() and not _only_sets_default_device())
+        or is_tracing()
+        or (has_torch_function_unary(None) and has_function_mode())
     )
 
 
-def are_addressable(tensors: list[Tensor]) -> bool:
-    """Whether a kernel can be called directly on the tensors' memory."""
-    return is_plain_eager() and all(
-        type(t) in PLAIN_TYPES and not (t.is_meta or t.is_neg()) for t in tensors
-    )
+def has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is on that does more than set the default device."""
+    return any(type(mode) is not _DEFAULT_DEVICE_MODE for mode in _function_modes())
 
 
-def are_plain_gradients(gradients: list[Tensor]) -> bool:
-    """Whether they are addressable, in a backward pass that is not differentiated or batched."""
-    return (
-        not torch.is_grad_enabled()
-        and are_addressable(gradients)
-        and all(map(has_storage, gradients))
-    )
-
-
-def _only_sets_default_device() -> bool:
-    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+def dispatch_modes() -> list[Any]:
+    """The dispatch modes that are on, less those by which PyTorch traces and fakes tensors."""
+    if not _count_dispatch_modes():
+        return []
+    return [mode for mode in _dispatch_modes() if not mode.is_infra_mode()]
 
 
 @constant_when_compiled
@@ -74,14 +106,28 @@ def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def needs_standard_operators() -> bool:
+def is_transforming() -> bool:
     """Whether a transform or an exporter is at work that knows only PyTorch's own operators."""
-    return (
-        _in_functorch()
-        or forward_ad._current_level >= 0
-        or _is_exporting()
-        or torch.jit.is_tracing()
-    )
+    return _in_functorch() or _is_exporting() or is_tracing()
+
+
+def needs_standard_operators() -> bool:
+    """As `is_transforming`, but wherever a tensor might have a tangent too."""
+    return is_transforming() or forward_ad._current_level >= 0
+
+
+def has_python_kernel(keys: Set[str]) -> bool:
+    """Whether `torch.library` has registered any of ``namespace/operator/DispatchKey``."""
+    return not _python_kernels.isdisjoint(keys)
+
+
+# Autograd.
+
+_will_execute = _find("torch._C:_will_engine_execute_node", _yes)
+_storage_use_count = _find("torch._C:_storage_Use_Count")
+_find("torch:UntypedStorage._cdata")
+_find("torch:Tensor._base")
+_CAN_COUNT_HOLDERS = not set(used[-3:]) & set(missing)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -89,67 +135,120 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def with_children(module: torch.nn.Module, others: dict[str, torch.nn.Module]) -> torch.nn.Module:
-    """A shallow copy of ``module`` in which ``others`` take the place of those submodules."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=module._modules | others)
-    return twin
+def is_gradient_wanted(node: Any) -> bool:
+    """Whether the backward pass that is running goes on to ``node``."""
+    try:
+        return _will_execute(node)
+    except RuntimeError:  # PyTorch's answer for a leaf that `autograd.grad` was asked about
+        return True
 
 
-def parameters_if_unhooked(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None] | None:
-    """The module's own parameters, or None if calling it would run a hook of any kind."""
-    hooks = torch.nn.modules.module
-    if (
-        module._forward_hooks
+def has_saved_tensors_hooks() -> bool:
+    return _top_saved_tensors_hooks(False) is not None
+
+
+class UnknownCheckpoint(Exception):
+    """A checkpoint is on, but this PyTorch doesn't let us tell which."""
+
+
+def checkpoint_in_progress() -> tuple[Any, Any] | None:
+    """The non-reentrant checkpoint that gets what is saved now, if there is one.
+
+    Gives an object that stands for it, and one for the repeat, which is None in the first pass.
+    """
+    hooks = _top_saved_tensors_hooks(False)
+    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    pack = inspect.unwrap(hooks[0])
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, None
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), pack
+    raise UnknownCheckpoint
+
+
+def count_holders(box: list[Tensor]) -> tuple[int, ...] | None:
+    """The counts of references to the tensor in ``box`` and to its memory, if they can be had."""
+    if not _CAN_COUNT_HOLDERS:
+        return None
+    storage, base = box[0].untyped_storage(), box[0]._base
+    if not storage.resizable():  # the memory is someone else's, such as NumPy's
+        return None
+    of_base = 0 if base is None else sys.getrefcount(base)
+    return (
+        sys.getrefcount(box[0]),
+        of_base,
+        sys.getrefcount(storage),
+        _storage_use_count(storage._cdata),
+    )
+
+
+# Modules.
+
+has_global_hooks = _find("torch.nn.modules.module:_has_any_global_hook", _yes)
+_TABLES = {
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_parameters",
+}
+used += sorted(_TABLES)
+if _lacking := _TABLES - vars(nn.Module()).keys():
+    missing += sorted(_lacking)
+    has_global_hooks = _yes
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module would run a hook of any kind."""
+    return bool(
+        has_global_hooks()
+        or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    ):
-        return None
+    )
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    """The live table, for a module without hooks. An attribute takes ten times as long to read."""
     return module._parameters
 
 
-def children(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """The live table of submodules; reading one as an attribute takes ten times as long."""
-    return module._modules  # type: ignore[return-value]
+# The profiler and oneDNN.
 
+PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
+_find("torch.autograd.profiler:_is_profiler_enabled")
 
-def may_mutate_saved_tensors() -> bool:
-    """Inside ``allow_mutation_on_saved_tensors``, which misses a saved view that has an offset."""
-    return torch.autograd.graph._allow_mutation_on_saved_tensors_enabled
-
-
-def in_backward() -> bool:
-    """Whether the autograd engine is running, as it is when a checkpoint repeats a forward."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def _has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
-
-
-@functools.cache
-def _stock_gemm_dtypes() -> set[torch.dtype]:
-    fast = {
-        torch.float64: True,
-        # MKL, the stock choice on x86, reaches under half of oneDNN's rate on AMD.
-        torch.float32: not torch.backends.mkl.is_available(),
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
+if HAS_ONEDNN:
+    _onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default")
+    _onednn_has = {
+        "bfloat16": _find("torch:ops.mkldnn._is_mkldnn_bf16_supported", _yes),
+        "float16": _find("torch:ops.mkldnn._is_mkldnn_fp16_supported", _yes),
     }
-    return {dtype for dtype in fast if fast[dtype]}
+    HAS_ONEDNN = _onednn_linear is not None
 
 
-def cpu_has_fast_gemm(dtype: torch.dtype) -> bool:
-    """Whether ``torch.mm`` is as good as oneDNN in float32 would be, or there is no oneDNN."""
-    return not _has_onednn() or dtype in _stock_gemm_dtypes()
+def dtypes_slow_in_mm() -> list[str]:
+    """Those in which ``torch.mm`` on a CPU is slower than oneDNN is in float32."""
+    if not HAS_ONEDNN:
+        return []
+    slow = [name for name, is_supported in _onednn_has.items() if not is_supported()]
+    # MKL, the stock choice on x86, reaches under half of oneDNN's rate on AMD.
+    return [*slow, "float32"] if torch.backends.mkl.is_available() else slow
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``F.linear`` by oneDNN, in float32, with a dense weight and no empty dimension."""
     bias = None if bias is None else bias.contiguous()
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return _onednn_linear(x, weight, bias, "none", [], "")
+
+
+if missing:
+    warnings.warn(
+        f"PyTorch {torch.__version__} lacks {', '.join(missing)}, so some of glu_ext's fast paths "
+        "are off. Results are not affected.",
+        stacklevel=2,
+    )

@@ -45,7 +45,7 @@ class LayerStats:
     @property
     def dead(self) -> float:
         """The share of channels whose output never passed a thousandth of their largest ``up``."""
-        if not self.tokens:
+        if not self.tokens or not self.output.knows_channels:
             return math.nan
         output, up = (tally.channel_ranges().abs().amax(0) for tally in (self.output, self.up))
         return ((output <= _NEGLIGIBLE * up) & up.isfinite()).double().mean().item()
@@ -53,7 +53,7 @@ class LayerStats:
     @property
     def collapsed(self) -> bool:
         """Whether, in most channels, the activated gate was the same whatever the input."""
-        if self.tokens < _ENOUGH_TOKENS:
+        if self.tokens < _ENOUGH_TOKENS or not self.gate.knows_channels:
             return False
         low, high = self.gate.channel_ranges()
         # The ends alone would do if every activation were monotonic.
@@ -71,6 +71,8 @@ class LayerStats:
                 found.append(f"{name} has {tally.nonfinite:,} non-finite values")
             if abs(peak := max(tally.min, tally.max, key=abs)) > _LARGE:
                 found.append(f"{name} reaches {peak:.4g}")
+        if not self.output.knows_channels:
+            found.append("its width keeps changing, so units can't be told apart; check its dim")
         if self.collapsed:
             found.append("collapsed gate: it hardly changes with the input")
         if self.tokens >= _ENOUGH_TOKENS and self.dead > _TOO_MANY_DEAD:

@@ -8,20 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from .._gate.dtensor import is_dtensor
 from .._gate.operands import Operands, branches
-from .._mlp.native import as_rows, autocast_dtype
-from .._mlp.products import linear
+from .._mlp import native, plain
+from .._mlp.layer import Layer, as_rows
 from .._patch.apply import watched
 from .._patch.install.modules import plan_of
+from .._runtime.autocast import autocast_dtype
 from .._runtime.extension import has_kernels
-from .._runtime.torch_private import (
-    PLAIN_TYPES,
-    in_backward,
-    needs_standard_operators,
-    without_dispatch_modes,
-)
+from .._runtime.torch_private import PLAIN_TYPES, needs_standard_operators, without_dispatch_modes
 from ..functional import gated
 from ..gating import Gating, as_gating
 from ..nn import Gate, GatedMLP, _watch
@@ -65,34 +62,34 @@ class _Watcher:
     def __init__(self, stats: dict[int, LayerStats]) -> None:
         self._stats = stats
 
-    def _wants(self, layer: nn.Module, tensor: Tensor) -> bool:
+    def _wants(self, module: nn.Module, tensor: Tensor) -> bool:
         has_values = (type(tensor) in PLAIN_TYPES or is_dtensor(tensor)) and not tensor.is_meta
         # A forward that runs during backward is a checkpoint's repeat of one already counted.
-        skip = in_backward() or needs_standard_operators() or tensor.is_nested
-        return id(layer) in self._stats and has_values and not skip
+        skip = ModuleTracker().is_bw or needs_standard_operators() or tensor.is_nested
+        return id(module) in self._stats and has_values and not skip
 
-    def see_gate(self, layer: nn.Module, gate: Tensor, up: Tensor | None, **options: Any) -> None:
-        if self._wants(layer, gate):
+    def see_gate(self, module: nn.Module, gate: Tensor, up: Tensor | None, **options: Any) -> None:
+        if self._wants(module, gate):
             with _unobserved():
-                _add(self._stats[id(layer)], gate, up, **options)
+                _add(self._stats[id(module)], gate, up, **options)
 
-    def see_mlp(
-        self, layer: nn.Module, x: Tensor, w_gate: Tensor, w_up: Tensor, **options: Any
-    ) -> None:
+    def see_mlp(self, module: nn.Module, layer: Layer, gating: Gating) -> None:
         """A fused layer hands out neither branch, so they are computed again."""
-        if not self._wants(layer, x):
+        if not self._wants(module, layer.x):
             return
         with _unobserved():
-            dtype = autocast_dtype(x) or x.dtype
+            dtype = autocast_dtype(layer.x) or layer.x.dtype
             # Detached, so that autocast caches no cast that the model's gradients can't go through.
-            projections: Any = [
-                [None if tensor is None else tensor.detach().to(dtype) for tensor in pair]
-                for pair in ((w_gate, options["b_gate"]), (w_up, options["b_up"]))
-            ]
-            project = linear if has_kernels(x.device) else nn.functional.linear
-            for rows in as_rows(x.detach().to(dtype)).split(_TOKENS):
-                gate, up = (project(rows, *pair) for pair in projections)
-                _add(self._stats[id(layer)], gate, up, gating=options["gating"])
+            inputs = {
+                name: tensor.detach().to(dtype)
+                for name in ("x", "w_gate", "w_up", "b_gate", "b_up")
+                if (tensor := getattr(layer, name)) is not None
+            }
+            layer = layer._replace(**inputs)
+            steps = native if has_kernels(layer.x.device) else plain
+            for rows in as_rows(layer.x).split(_TOKENS):
+                gate, up = steps.branches(rows, layer)
+                _add(self._stats[id(module)], gate, up, gating=gating, layout=layer.layout)
 
 
 @contextmanager

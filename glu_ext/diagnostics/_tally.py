@@ -18,6 +18,8 @@ _SAMPLE = 2048
 _SPOTS = np.arange(_SAMPLE) * ((math.sqrt(5) - 1) / 2) % 1
 # Elements looked at together: within cache on a CPU, and few waits for the result elsewhere.
 _CPU_TILE, _DEVICE_TILE = 1 << 19, 1 << 26
+# One Gate may serve a few layers. With more widths than this, the columns are no channels.
+_MOST_WIDTHS = 8
 
 
 class Tally:
@@ -32,7 +34,8 @@ class Tally:
         self.mean = self.min = self.max = math.nan
         self._squares = 0.0  # of the distances from the mean
         self._bins = np.zeros(_BINS)
-        self._ranges: dict[int, Tensor] = {}  # by width: one Gate may serve several layers
+        self._ranges: dict[int, Tensor] = {}  # by width
+        self.knows_channels = True
 
     @property
     def std(self) -> float:
@@ -58,10 +61,7 @@ class Tally:
     def _add_tile(self, tile: Tensor) -> None:
         ranges = torch.stack((tile.amin(0), tile.amax(0))).cpu().double()
         low, high = ranges[0].min().item(), ranges[1].max().item()
-        known = self._ranges.get(tile.shape[1], ranges)
-        self._ranges[tile.shape[1]] = torch.stack(
-            (known[0].minimum(ranges[0]), known[1].maximum(ranges[1]))
-        )
+        self._add_ranges(ranges)
         values, before = tile.view(-1), self.count - self.nonfinite
         self.count += len(values)
         mean, squares = _moments(values)
@@ -80,6 +80,14 @@ class Tally:
         self.mean += step * share
         self._squares += squares + step * step * before * share
         self.min, self.max = min(self.min, low), max(self.max, high)
+
+    def _add_ranges(self, ranges: Tensor) -> None:
+        width = ranges.shape[1]
+        if width not in self._ranges and len(self._ranges) == _MOST_WIDTHS:
+            self.knows_channels = False
+            return
+        (low, high), (known_low, known_high) = ranges, self._ranges.get(width, ranges)
+        self._ranges[width] = torch.stack((known_low.minimum(low), known_high.maximum(high)))
 
     def _add_sample(self, values: Tensor) -> None:
         sample = values

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .._runtime.torch_private import children
 from ..functional import gated
 from ..gating import Gating, as_gating, gelu_named
 from . import _checks, _watch
@@ -105,32 +104,25 @@ class GatedMLP(nn.Module):
             nn.init.constant_(self.beta, self.gating.beta)
 
     def forward(self, x: Tensor) -> Tensor:
-        gating, parts = self.gating, children(self)
-        if (
-            gating is not None
-            and self.beta is None
-            and self.group_size == 1
-            and (gate := plain_weights(parts["gate_proj"]))
-            and (up := plain_weights(parts["up_proj"]))
-            and (down := plain_weights(parts["down_proj"]))
-        ):
-            y = fused_mlp(self, x, (gate, up, down), gating, self.recompute)
-        elif self.recompute and torch.is_grad_enabled():
+        y = None
+        if self.gating is not None and self.beta is None and self.group_size == 1:
+            projections = self.gate_proj, self.up_proj, self.down_proj
+            y = fused_mlp(self, x, projections, None, self.gating, self.recompute)
+        if y is None and self.recompute and torch.is_grad_enabled():
             y = checkpoint(self._call_projections, x, use_reentrant=False)
-        else:
+        elif y is None:
             y = self._call_projections(x)
         return F.dropout(y, self.dropout) if self.dropout and self.training else y
 
     def _call_projections(self, x: Tensor) -> Tensor:
-        parts = children(self)
         # Only a plain projection's width is known: a sharded one may take a part of the input.
-        if (plain := plain_weights(parts["up_proj"])) and x.shape[-1:] != plain[0].shape[1:]:
+        if (plain := plain_weights(self.up_proj)) and x.shape[-1:] != plain[0].shape[1:]:
             raise ValueError(f"x must have shape (..., {plain[0].shape[1]}), got {tuple(x.shape)}")
-        gate, up = parts["gate_proj"](x), parts["up_proj"](x)
+        gate, up = self.gate_proj(x), self.up_proj(x)
         hidden = self._gate(gate, up)
         if _watch.watchers:
             _watch.see_gate(self, gate, up, gating=self.gating, output=hidden)
-        return parts["down_proj"](hidden)
+        return self.down_proj(hidden)
 
     def _gate(self, gate: Tensor, up: Tensor) -> Tensor:
         grouped = self.group_size > 1

@@ -2,59 +2,118 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from types import CodeType, MethodType
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from .._runtime.torch_private import PLAIN_TYPES, parameters_if_unhooked
+from .._mlp.checks import check_layer
+from .._mlp.dispatch import run, run_if_ordinary
+from .._mlp.layer import Layer
+from .._runtime.autocast import autocast_dtype
+from .._runtime.checkpointing import as_in_first_pass
+from .._runtime.torch_private import PLAIN_TYPES, has_hooks, own_parameters
 from ..gating import Gating
-from ..mlp import gated_mlp
 from . import _watch
 
 Weights = tuple[Tensor, Tensor | None]  # with the bias
 
-# Some programs add LoRA by replacing ``nn.Linear.forward`` itself, before this import or after.
-_IS_STOCK = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
-_STOCK_FORWARD = nn.Linear.forward if _IS_STOCK else None
+
+def code_if_from(function: Any, home: Any) -> CodeType | None:
+    """The function's code, unless it had been replaced by one from elsewhere before this import."""
+    code = getattr(function, "__code__", None)
+    return code if code and code.co_filename == home.__file__ else None
 
 
-def plain_weights(module: nn.Module) -> Weights | None:
-    """Return ``(weight, bias)`` if calling ``module`` would do nothing but ``F.linear`` on them.
+# Some programs add LoRA by replacing ``nn.Linear.forward`` itself.
+_LINEAR_CODE = code_if_from(nn.Linear.forward, nn.modules.linear)
+_MODULE_CALL = nn.Module.__call__ if code_if_from(nn.Module.__call__, nn.modules.module) else None
+
+
+def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool:
+    """Whether ``module`` is just a ``kind``, and calling it would run ``code`` and nothing else.
 
     Hooks, adapters and offloading come and go during a model's life, so ask on every call.
     """
-    # A parametrization changes the class; accelerate sets ``forward`` on the instance.
-    kind = type(module)
-    if kind is not nn.Linear or kind.forward is not _STOCK_FORWARD or "forward" in module.__dict__:
+    # A parametrization changes the class.
+    if type(module) is not kind or kind.__call__ is not _MODULE_CALL:
+        return False
+    if code is None or getattr(kind.forward, "__code__", None) is not code:
+        return False
+    if "forward" in module.__dict__:
+        # accelerate sets its own there, and leaves the bound method behind when it is removed.
+        own = module.forward
+        if (
+            type(own) is not MethodType
+            or own.__self__ is not module
+            or own.__func__ is not kind.forward
+        ):
+            return False
+    return not has_hooks(module)
+
+
+def plain_weights(module: Any) -> Weights | None:
+    """``(weight, bias)``, if calling ``module`` would do nothing but ``F.linear`` on them."""
+    if not runs_only(module, nn.Linear, _LINEAR_CODE):
         return None
-    parameters = parameters_if_unhooked(module)
-    if parameters is None or "weight" not in parameters or "bias" not in parameters:
+    parameters, attributes = own_parameters(module), module.__dict__
+    if "weight" in attributes or "bias" in attributes or "bias" not in parameters:
         return None
-    weight, bias = parameters["weight"], parameters["bias"]
+    weight, bias = parameters.get("weight"), parameters["bias"]
     if weight is None or type(weight) not in PLAIN_TYPES or weight.layout is not torch.strided:
         return None
     return (weight, bias) if bias is None or type(bias) in PLAIN_TYPES else None
 
 
+def _stored_weights(module: Any) -> Weights | None:
+    return (module.weight, module.bias) if isinstance(module, nn.Linear) else None
+
+
+def _layer_of(x: Tensor, projections: Sequence[Any], layout: str | None, read: Any) -> Layer | None:
+    gate, up, down = projections
+    of_gate, of_up, of_down = read(gate), (None, None) if layout else read(up), read(down)
+    if of_gate is None or of_up is None or of_down is None:
+        return None
+    (w_gate, b_gate), (w_up, b_up), (w_down, b_down) = of_gate, of_up, of_down
+    return Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down, layout)
+
+
 def fused_mlp(
-    module: nn.Module,
+    module: Any,
     x: Tensor,
-    weights: tuple[Weights, Weights, Weights],
+    projections: Sequence[Any],
+    layout: str | None,
     gating: Gating,
     recompute: bool,
-) -> Tensor:
-    """`gated_mlp` on the weights of gate, up and down, in sight of any monitor of ``module``."""
-    (w_gate, b_gate), (w_up, b_up), (w_down, b_down) = weights
-    y = gated_mlp(
-        x,
-        w_gate,
-        w_up,
-        w_down,
-        gating=gating,
-        b_gate=b_gate,
-        b_up=b_up,
-        b_down=b_down,
-        recompute=recompute,
-    )
-    if _watch.watchers:
-        _watch.see_mlp(module, x, w_gate, w_up, gating=gating, b_gate=b_gate, b_up=b_up)
+    allowed: bool = True,
+) -> Tensor | None:
+    """The layer's result, or None, with nothing done, if the projections have to be called.
+
+    ``projections`` are those of gate, up and down; with a ``layout``, the first holds up too.
+    """
+    layer = _layer_of(x, projections, layout, plain_weights) if allowed else None
+    if not as_in_first_pass(module, layer is not None, unfused=False):
+        return None
+    if layer is None:  # a checkpoint's repeat, with a hook or a mode that its first pass lacked
+        layer = _layer_of(x, projections, layout, _stored_weights)
+        if layer is None:
+            return None
+    y = run_layer(layer, gating, recompute)
+    if y is not None and _watch.watchers:
+        _watch.see_mlp(module, layer, gating)
     return y
+
+
+def run_layer(layer: Layer, gating: Gating, recompute: bool) -> Tensor | None:
+    """As `gated_mlp`, but None where that would raise: ``F.linear`` takes more, or says why not."""
+    result = run_if_ordinary(layer, gating, recompute)
+    if result is not None:
+        return result
+    cast_to = autocast_dtype(layer.x)
+    try:
+        check_layer(layer, is_autocast=cast_to is not None)
+    except (TypeError, ValueError):
+        return None
+    return run(layer, gating, recompute, cast_to)

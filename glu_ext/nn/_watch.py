@@ -12,29 +12,29 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .._mlp.layer import Layer
+from ..gating import Gating
+
 
 class Watcher(Protocol):
     def see_gate(
-        self, layer: nn.Module, gate: Tensor, up: Tensor | None, **options: Any
+        self, module: nn.Module, gate: Tensor, up: Tensor | None, **options: Any
     ) -> None: ...
 
-    def see_mlp(
-        self, layer: nn.Module, x: Tensor, w_gate: Tensor, w_up: Tensor, **options: Any
-    ) -> None: ...
+    def see_mlp(self, module: nn.Module, layer: Layer, gating: Gating) -> None: ...
 
 
 watchers: list[Watcher] = []
 
 
-def see_gate(layer: nn.Module, gate: Tensor, up: Tensor | None = None, **options: Any) -> None:
+def see_gate(module: nn.Module, gate: Tensor, up: Tensor | None = None, **options: Any) -> None:
     """``options`` are those of ``gated``."""
     if not torch.compiler.is_compiling():
         for watcher in watchers:
-            watcher.see_gate(layer, gate, up, **options)
+            watcher.see_gate(module, gate, up, **options)
 
 
-def see_mlp(layer: nn.Module, x: Tensor, w_gate: Tensor, w_up: Tensor, **options: Any) -> None:
-    """``options`` are ``gating``, ``b_gate`` and ``b_up``."""
+def see_mlp(module: nn.Module, layer: Layer, gating: Gating) -> None:
     if not torch.compiler.is_compiling():
         for watcher in watchers:
-            watcher.see_mlp(layer, x, w_gate, w_up, **options)
+            watcher.see_mlp(module, layer, gating)

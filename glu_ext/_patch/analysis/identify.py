@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ... import reference
 from ...reference.gating import ACTIVATIONS, Gating
-from ..install.probe import Grid, probing
+from .grid import Grid, float64_tensor, probing
 from .terms import OPERATIONS, Term, evaluate, walk
 
 GATE, UP = Term("gate"), Term("up")
@@ -48,6 +49,19 @@ def identify(formula: Term) -> Gating | None:
             if grid.agree(expected, [torch.from_numpy(array) for array in (out, *gradients)]):
                 return gating
     return None
+
+
+@lru_cache(maxsize=1024)
+def saved_branches(formula: Term) -> tuple[bool, bool]:
+    """Whether PyTorch keeps the gate, and up, for the backward pass of ``formula``."""
+    saved: list[int] = []
+    with probing():
+        gate, up = (float64_tensor([1.0]).requires_grad_() for _ in range(2))
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.append(t.data_ptr()), Tensor.detach
+        ):
+            evaluate(formula, {GATE: gate, UP: up})
+    return gate.data_ptr() in saved, up.data_ptr() in saved
 
 
 def _factor(term: Term) -> tuple[float, Term]:
@@ -119,6 +133,8 @@ def _candidates(formula: Term) -> Iterator[Gating]:
         if term.operation == "leaky_relu":
             shapes.append({"activation": "leaky_relu", "negative_slope": term.arguments[1]})
     # The simplest first: a limit that never binds is no limit.
-    for top, cap, shape in product({None: 0, first_limit(of_gate): 0}, caps(of_up), shapes):
+    for top, cap, shape in product(
+        dict.fromkeys([None, first_limit(of_gate)]), caps(of_up), shapes
+    ):
         with suppress(ValueError):  # a constant that Gating refuses
             yield Gating(**shape, **common, activation_limit=top, up_softcap=cap)

@@ -1,7 +1,7 @@
 """Works out what an expression computes, without running any of the model's code.
 
 It follows calls into activation modules and helper functions. Whatever it takes for granted on
-the way (a limit's value, a module's class, the lack of hooks) becomes a guard: an expression that
+the way (a limit's value, a module's class, the lack of hooks) becomes a `Guard`, which
 the patched method tests on every call. Anything that it doesn't fully understand is `Opaque`.
 """
 
@@ -13,19 +13,21 @@ import functools
 import inspect
 import math
 import operator
+from collections import ChainMap
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from types import FunctionType, MemberDescriptorType, MethodType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..._runtime.torch_private import children
-from ..install import runtime as _runtime
-from ..source.functions import PREFIX, body_of, closure_of
-from .terms import OPERATIONS, Operation, Term, half
+from ...nn._projections import code_if_from, runs_only
+from ..source.functions import body_of, closure_of
+from . import guards
+from .guards import Attribute, Contents, Guard, Held, Item, Literal, Name, Path
+from .terms import OPERATIONS, Operation, Term, half, is_short
 
 _SCALARS = (bool, int, float, str, type(None))
 _DEEPEST_CALL = 8
@@ -55,7 +57,11 @@ _SHORTHANDS = {
 _SIGNATURES = OPERATIONS | _SHORTHANDS
 # By identity, so that a function that someone has replaced is not taken for PyTorch's.
 _FUNCTIONS = {
-    getattr(home, name): name for home in (torch, F) for name in _SIGNATURES if hasattr(home, name)
+    function: name
+    for home in (torch, F)
+    for name in _SIGNATURES
+    if isinstance(function := getattr(home, name, None), BuiltinFunctionType)
+    or code_if_from(function, F)
 }
 
 
@@ -65,10 +71,10 @@ class Opaque(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Known:
-    """An object, with the expression that fetches it at run time; None for a literal."""
+    """An object, with the way to it at run time; None for a literal."""
 
     value: Any
-    path: str | None = None
+    path: Path | None = None
 
 
 Meaning = Term | Known | list  # a list stands for a tuple of meanings
@@ -80,41 +86,43 @@ class Reader:
 
     def __init__(self, rewritten: Collection[FunctionType]) -> None:
         self.rewritten = rewritten
-        self.constants: dict[str, Any] = {}
-        self.guards: list[str] = []
+        self.guards: list[Guard] = []
         self.followed: list[Any] = []
         self.in_place = False
         self._depth = 0
 
-    def name_of(self, value: Any) -> str:
-        """The name that generated code knows ``value`` by."""
-        name = f"{PREFIX}{id(value):x}"
-        self.constants[name] = value
-        return name
+    def _require(self, test: Callable[..., bool], *arguments: Path) -> None:
+        self.guards.append(Guard(test, arguments))
 
-    def _require(self, test: Callable[..., bool], *arguments: str | None) -> None:
-        self.guards.append(f"{self.name_of(test)}({', '.join(map(str, arguments))})")
+    def _require_stock_methods(self, *names: str) -> None:
+        for name in names:
+            self._require(guards.is_stock_method, Literal(name))
 
     def scalar(self, meaning: Meaning) -> Any:
         if not isinstance(meaning, Known) or type(meaning.value) not in _SCALARS:
             raise Opaque("it takes a value that is not a plain number")
         if meaning.path:
-            self._require(_runtime.same, meaning.path, ast.unparse(ast.Constant(meaning.value)))
+            self._require(guards.equals, meaning.path, Literal(meaning.value))
         return meaning.value
 
-    def outer_name(self, function: FunctionType, name: str, from_inside: bool) -> Known:
-        """A name in the closure or the globals of ``function``."""
-        cell = closure_of(function).get(name)
-        if cell is not None:
-            value, path = cell.cell_contents, f"{self.name_of(cell)}.cell_contents"
-        elif name in function.__globals__:
-            value = function.__globals__[name]
-            path = f"{self.name_of(function.__globals__)}[{name!r}]"
-        elif from_inside:
-            value = getattr(builtins, name)
-        else:
-            raise Opaque(f"it uses {name}")
-        return Known(value, name if from_inside else path)
+    def outer_name(self, function: FunctionType, name: str, owner: Path | None = None) -> Known:
+        """A name in the closure or the globals of ``function``, which is found at ``owner``.
+
+        Without an ``owner`` it is the method itself, which sees the name as it stands.
+        """
+        cells = closure_of(function)
+        if owner is None:
+            visible = ChainMap(function.__globals__, vars(builtins))
+            return Known(cells[name].cell_contents if name in cells else visible[name], Name(name))
+        if name in cells and isinstance(owner, Held):
+            return Known(cells[name].cell_contents, Contents(Held(cells[name])))
+        if name in cells:  # of whichever function is there, and Dynamo must not see a cell
+            self._require(guards.is_uncompiled)
+            cell = Item(Attribute(owner, "__closure__"), list(cells).index(name))
+            return Known(cells[name].cell_contents, Attribute(cell, "cell_contents"))
+        if name in function.__globals__:
+            return Known(function.__globals__[name], Item(Held(function.__globals__), name))
+        raise Opaque(f"it uses {name}")
 
     def read(self, node: ast.expr, scope: Scope) -> Meaning:
         """The meaning of ``node``, or `Opaque`."""
@@ -144,6 +152,7 @@ class Reader:
             case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
                 return self._arithmetic(type(sign), read(left), read(right))
             case ast.UnaryOp(ast.USub(), operand):
+                self._require_stock_methods("__neg__")
                 return self._arithmetic(ast.Mult, read(operand), Known(-1))
             case ast.UnaryOp(ast.Not(), operand):
                 return Known(not self.holds(operand, scope))
@@ -173,6 +182,7 @@ class Reader:
                 if not isinstance(function, ast.Attribute):
                     return self._call(read(function), given, named)
                 if isinstance(receiver := read(function.value), Term):
+                    self._require_stock_methods(function.attr)
                     return self._operate(function.attr, [receiver, *given], named)
                 return self._call(self._attribute(receiver, function.attr), given, named)
         raise Opaque(f"`{ast.unparse(node)}` is no part of any Gating")
@@ -181,7 +191,8 @@ class Reader:
         if not isinstance(meaning, Known):
             raise Opaque("it depends on an argument")
         if meaning.path:
-            self.guards.append(f"{meaning.path} is {'' if meaning.value is None else 'not '}None")
+            test = operator.is_ if meaning.value is None else operator.is_not
+            self._require(test, meaning.path, Literal(None))
         return meaning.value is None
 
     def _attribute(self, owner: Meaning, name: str) -> Known:
@@ -189,20 +200,25 @@ class Reader:
             raise Opaque(f"it reads a tensor's {name}")
         stored = inspect.getattr_static(owner.value, name, Opaque)
         if stored is Opaque and isinstance(owner.value, nn.Module):
-            if name in children(owner.value):  # ten times quicker than Module.__getattr__
-                path = f"{self.name_of(children)}({owner.path}).get({name!r})"
-                return Known(children(owner.value)[name], path)
-            return Known(nn.Module.__getattr__(owner.value, name), f"{owner.path}.{name}")
+            return Known(nn.Module.__getattr__(owner.value, name), Attribute(owner.path, name))
         inert = isinstance(stored, (FunctionType, MethodType, staticmethod, MemberDescriptorType))
         inert = inert or isinstance(stored, functools.partial) or not hasattr(stored, "__get__")
         if stored is Opaque or not inert:
             raise Opaque(f"{name} is computed on demand")
-        return Known(getattr(owner.value, name), f"{owner.path}.{name}")
+        return Known(getattr(owner.value, name), Attribute(owner.path, name))
 
     def _arithmetic(self, sign: type[ast.operator], left: Meaning, right: Meaning) -> Meaning:
         name, compute = _ARITHMETIC[sign]
         if isinstance(left, Known) and isinstance(right, Known):
             return Known(compute(self.scalar(left), self.scalar(right)))
+        method = compute.__name__
+        self._require_stock_methods(
+            *(
+                [f"__r{method}__"]
+                if isinstance(left, Known)
+                else [f"__{method}__", f"__i{method}__"]
+            )
+        )
         return self._operate(name, [left, right], {})
 
     def _operate(self, name: str, given: list[Meaning], named: dict[str, Meaning]) -> Meaning:
@@ -211,7 +227,9 @@ class Reader:
         if name not in _SIGNATURES:
             raise Opaque(f"{name} is no part of any Gating")
         parameters = _SIGNATURES[name].parameters
-        slots = ["input", *parameters] + ["inplace"] * name.endswith(("lu", "lu6", "hardtanh"))
+        slots = ["input", *parameters]
+        if name.endswith(("lu", "lu6", "hardtanh")):
+            slots.append("inplace")
         bound = dict(zip(slots, given, strict=False), **named)
         if len(bound) != len(given) + len(named) or not bound.keys() <= set(slots):
             raise Opaque(f"{name} has unusual arguments")
@@ -224,6 +242,8 @@ class Reader:
         x = values["input"]
         if not any(isinstance(item, Term) for item in values.values()):
             raise Opaque(f"{name} is given no tensor")
+        if not is_short(Term(name, tuple(values.values()))):
+            raise Opaque("the formula is longer than any Gating's")
         if name == "chunk":
             if values["chunks"] != 2:
                 raise Opaque("it makes more than two chunks")
@@ -241,29 +261,40 @@ class Reader:
         value, path = callee.value, callee.path
         if isinstance(value, nn.Module):
             kind: Any = type(value)
-            if kind.__call__ is not nn.Module.__call__ or not _runtime.is_stock(
-                value, kind, kind.forward
-            ):
+            code = getattr(kind.forward, "__code__", None)
+            if not runs_only(value, kind, code):
                 raise Opaque(f"its {kind.__name__} has hooks, or a forward of its own")
-            self._require(_runtime.is_stock, path, self.name_of(kind), self.name_of(kind.forward))
+            self._require(runs_only, path, Held(kind), Held(code))
+            if kind.forward.__closure__ or kind.forward.__defaults__ or kind.forward.__kwdefaults__:
+                self._require(operator.is_, Attribute(Held(kind), "forward"), Held(kind.forward))
             self.followed.append(value)
-            return self._inline(kind.forward, [callee, *given], named)
+            return self._inline(kind.forward, Held(kind.forward), [callee, *given], named)
         if type(value) is MethodType:
-            self.guards.append(f"{self.name_of(type)}({path}) is {self.name_of(MethodType)}")
-            function = Known(value.__func__, f"{path}.__func__")
-            return self._call(function, [Known(value.__self__, f"{path}.__self__"), *given], named)
+            self._require(guards.is_method, path)
+            self._require(operator.is_, Attribute(path, "__func__"), Held(value.__func__))
+            function = Known(value.__func__, Held(value.__func__))
+            return self._call(
+                function, [Known(value.__self__, Attribute(path, "__self__")), *given], named
+            )
         if type(value) is functools.partial and not value.args:
-            self._require(_runtime.is_partial, path, str(len(value.keywords)))
-            fixed = {k: Known(v, f"{path}.keywords.get({k!r})") for k, v in value.keywords.items()}
-            return self._call(Known(value.func, f"{path}.func"), given, fixed | named)
-        self.guards.append(f"{path} is {self.name_of(value)}")
+            self._require(guards.is_partial, path, Literal(tuple(value.keywords)))
+            keywords = Attribute(path, "keywords")
+            fixed = {key: Known(v, Item(keywords, key)) for key, v in value.keywords.items()}
+            return self._call(Known(value.func, Attribute(path, "func")), given, fixed | named)
+        # A function is known by its code, since each layer may have made its own in `__init__`.
+        if isinstance(value, FunctionType):
+            self._require(guards.has_code, path, Held(value.__code__))
+        else:
+            self._require(operator.is_, path, Held(value))
         if value is math.sqrt:
             return Known(math.sqrt(*map(self.scalar, given)))
         if value in _FUNCTIONS:
             return self._operate(_FUNCTIONS[value], given, named)
-        return self._inline(value, given, named)
+        return self._inline(value, path, given, named)
 
-    def _inline(self, function: Any, given: list[Meaning], named: dict[str, Meaning]) -> Meaning:
+    def _inline(
+        self, function: Any, path: Path, given: list[Meaning], named: dict[str, Meaning]
+    ) -> Meaning:
         name = getattr(function, "__name__", type(function).__name__)
         if (
             not isinstance(function, FunctionType)
@@ -279,12 +310,12 @@ class Reader:
         for parameter in signature.parameters.values():
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise Opaque(f"{name} takes any arguments")
-            variables.setdefault(parameter.name, Known(parameter.default))
+            variables.setdefault(parameter.name, _default(parameter, function, path))
 
         def scope(name: str) -> Meaning:
             if name in function.__code__.co_varnames:
                 return variables[name]
-            return self.outer_name(function, name, from_inside=False)
+            return self.outer_name(function, name, owner=path)
 
         self.followed.append(function)
         self._depth += 1
@@ -315,6 +346,14 @@ class Reader:
                 case _:
                     raise Opaque(f"it runs `{ast.unparse(node).splitlines()[0]}`")
         return None
+
+
+def _default(parameter: inspect.Parameter, function: FunctionType, path: Path) -> Known:
+    if parameter.kind is parameter.KEYWORD_ONLY:
+        return Known(parameter.default, Item(Attribute(path, "__kwdefaults__"), parameter.name))
+    code = function.__code__
+    from_the_end = code.co_varnames.index(parameter.name) - code.co_argcount
+    return Known(parameter.default, Item(Attribute(path, "__defaults__"), from_the_end))
 
 
 def bindings(target: ast.expr, meaning: Meaning) -> dict[str, Meaning]:

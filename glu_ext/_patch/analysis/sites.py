@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...gating import Gating
-from ..install.runtime import can_be_idle
-from .identify import GATE, UP, identify, marks_of
+from ..source.flatten import is_lookup
+from .guards import Guard, can_be_idle
+from .identify import GATE, UP, identify, marks_of, saved_branches
 from .meaning import Known
 from .steps import Block, Kind, Method, Step, Value
 from .terms import Term, substitute, walk
@@ -18,6 +19,9 @@ from .terms import Term, substitute, walk
 # How many casts, views and the like may lie between a projection and the gate. More would take
 # in attention's output gates, which are no MLPs.
 _DETOUR = 3
+# How many values back from a product its gate and up are looked for. The longest gate has 20.
+_REACH = 32
+_TRANSPOSITIONS = ("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT")
 
 
 class Refusal(Exception):
@@ -34,7 +38,34 @@ class Region:
     first: int
     last: int
     steps: list[Step]  # all those of the statements
-    guards: list[str]
+    branch_guards: dict[int, list[Guard]]  # by position
+
+    @property
+    def guards(self) -> list[Guard]:
+        """What is taken for granted, in an order in which each can be tested after the last."""
+        return self.guards_from(0, lambda step: step.guards)
+
+    def guards_from(self, start: int, guards_of: Callable[[Step], list[Guard]]) -> list[Guard]:
+        """Those that concern ``steps[start:]``."""
+        first = self.steps[start - 1].position + 1 if start else self.first
+        by_position = {
+            at: list(self.branch_guards.get(at, ())) for at in range(first, self.last + 1)
+        }
+        for step in self.steps[start:]:
+            if step.kind is Kind.UNDERSTOOD:
+                by_position.setdefault(step.position, []).extend(guards_of(step))
+        return list(dict.fromkeys(guard for at in sorted(by_position) for guard in by_position[at]))
+
+
+@dataclass(frozen=True)
+class Branch:
+    """What could tell that an input of the gate is read later than it was, or is kept."""
+
+    producer: str | None  # the child that it is the result of
+    calls_meanwhile: tuple[str | None, ...]  # the children called while its steps are put off
+    is_overwritten: bool  # the author's statements work in place
+    is_saved: bool  # they keep it for the backward pass, as the fused gate does
+    is_read_again: bool  # by other statements of the method
 
 
 @dataclass
@@ -45,6 +76,8 @@ class Site:
     layout: str | None
     dim: int
     marks: frozenset[float]
+    branches: tuple[Branch, ...]
+    channel_dim: int | None  # None for the innermost in memory
     mlp: Region | None = None
     parts: tuple[Any, ...] = ()  # the names of the MLP's gate, up, those between, and down
 
@@ -93,18 +126,19 @@ def _is_product(step: Step) -> bool:
         isinstance(term, Term)
         and term.operation == "mul"
         and all(term != value.meaning for value in step.reads.values())
+        and len({part for part in walk(term) if part.operation in ("unknown", "half")}) > 1
     )
 
 
 def _cuts(block: Block, product: Step) -> Iterator[tuple[tuple[Value, ...], list[Step]]]:
     """Each one or two values that alone decide ``product``, with the steps from them to it."""
-    inside = {step for step in block.steps if step.kind is Kind.UNDERSTOOD}
+    order = {step: index for index, step in enumerate(block.steps) if step.kind is Kind.UNDERSTOOD}
 
     def upstream(stop: Sequence[Value]) -> tuple[list[Value], set[Step], set[Value]]:
         """The values and steps met on the way back, and the values where the way ends."""
         values, steps, ends = list(product.reads.values()), {product}, set()
         for value in values:
-            if value in stop or value.step not in inside:
+            if value in stop or value.step not in order:
                 ends.add(value)
             elif value.step and value.step not in steps:
                 steps.add(value.step)
@@ -112,11 +146,12 @@ def _cuts(block: Block, product: Step) -> Iterator[tuple[tuple[Value, ...], list
         return values, steps, ends
 
     tensors = [value for value in dict.fromkeys(upstream(())[0]) if isinstance(value.meaning, Term)]
+    del tensors[_REACH:]
     cuts = []
     for inputs in (*combinations(tensors, 1), *combinations(tensors, 2)):
         _, steps, ends = upstream(inputs)
         if ends == set(inputs):
-            cuts.append((inputs, [step for step in block.steps if step in steps]))
+            cuts.append((inputs, sorted(steps, key=order.__getitem__)))
     yield from sorted(cuts, key=lambda cut: -len(cut[1]))
 
 
@@ -158,20 +193,30 @@ def _branches(inputs: Sequence[Value]) -> list[list[Value]] | None:
 
 def _is_only_a_gate(method: Method, members: list[Step]) -> bool:
     """Whether the method does no more than apply a gate to its arguments."""
-    others = [step for block in method.blocks for step in block.steps if step not in members]
+    others = (step for block in method.blocks for step in block.steps if step not in members)
     return all(
         isinstance(step.node, ast.Return)
+        or is_lookup(step.node)
         or isinstance(getattr(step.node, "value", None), (ast.Constant, ast.Name))
         or (step.kind is Kind.HARMLESS and not isinstance(step.node.value, ast.BinOp))
         for step in others
     )
 
 
-def _readings(inputs: Sequence[Value], output: Term) -> Iterator[tuple[Any, ...]]:
-    """The ways to take ``inputs`` for gate and up: their order, their terms, layout and dim."""
+class _Reading(NamedTuple):
+    """A way to take some values for gate and up."""
+
+    inputs: Sequence[Value]  # the gate first
+    gate: Any
+    up: Any
+    layout: str | None = None
+    dim: int = -1
+
+
+def _readings(inputs: Sequence[Value], output: Term) -> Iterator[_Reading]:
     if len(inputs) == 2:
         for gate, up in (inputs, inputs[::-1]):
-            yield (gate, up), gate.meaning, up.meaning, None, -1
+            yield _Reading((gate, up), gate.meaning, up.meaning)
         return
     halves = {
         t for t in walk(output) if t.operation == "half" and t.arguments[0] == inputs[0].meaning
@@ -179,9 +224,9 @@ def _readings(inputs: Sequence[Value], output: Term) -> Iterator[tuple[Any, ...]
     if len(halves) == 2 and len({term.arguments[2:] for term in halves}) == 1:
         first, last = sorted(halves, key=lambda term: term.arguments[1])
         dim, interleaved = first.arguments[2:]
-        yield inputs, first, last, "interleaved" if interleaved else "gate_first", dim
+        yield _Reading(inputs, first, last, "interleaved" if interleaved else "gate_first", dim)
         if not interleaved:
-            yield inputs, last, first, "gate_last", dim
+            yield _Reading(inputs, last, first, "gate_last", dim)
 
 
 def _gate_site(
@@ -196,21 +241,31 @@ def _gate_site(
     if any(value.step and value.step.width == 1 for line in lines or () for value in line):
         return None  # one weight for each token, such as a shared expert gets
     found = []
-    for order, gate, up, layout, dim in readings:
-        formula = substitute(output, {gate: GATE, up: UP})
+    for reading in readings:
+        formula = substitute(output, {reading.gate: GATE, reading.up: UP})
         if gating := identify(formula):
-            found.append((order, gating, layout, dim, marks_of(formula, gating)))
+            found.append((reading, formula, gating))
     # sigmoid(a) * b is also identity(b) * sigmoid(a), and so is anything at all times b.
-    found.sort(key=lambda reading: reading[1].activation == "identity")
     fresh = all(_is_projected(value) and set(value.users) <= set(members) for value in inputs)
-    if found and (found[0][1].activation != "identity" or fresh):
-        region = _region(method, block, found[0][0], members)
+    activated = [each for each in found if each[-1].activation != "identity"]
+    if activated or (found and fresh):
+        reading, formula, gating = (activated or found)[0]
+        region = _region(method, block, reading.inputs, members)
         _check_order(method, block, region, lines or [])
         if any(step.in_place for step in members) and not (
             fresh and all(_is_private(method, block, region, value) for value in inputs)
         ):
             raise Refusal("the gate overwrites a tensor that may be used elsewhere")
-        return Site(block, region, *found[0][1:])
+        saved = [any(saved_branches(formula))] if reading.layout else saved_branches(formula)
+        branches = tuple(
+            _branch(method, block, region, value, is_saved)
+            for value, is_saved in zip(reading.inputs, saved, strict=True)
+        )
+        channel_dim = reading.dim if reading.layout else _channel_dim(reading.inputs[0])
+        marks = marks_of(formula, gating)
+        return Site(
+            block, region, gating, reading.layout, reading.dim, marks, branches, channel_dim
+        )
     projected = all(any(map(_is_projected, _ancestry(value))) for value in inputs)
     if lines and projected and all(isinstance(factor, Term) for factor in output.arguments):
         strange = [v.step for v in inputs if v.step and v.step.kind in (Kind.MODULE, Kind.BARRIER)]
@@ -219,17 +274,40 @@ def _gate_site(
     return None
 
 
+def calls_module(step: Step) -> bool:
+    return step.kind in (Kind.MODULE, Kind.PROJECTION)
+
+
+def _branch(method: Method, block: Block, region: Region, value: Value, is_saved: bool) -> Branch:
+    first_use = next(step for step in region.members if value in step.reads.values())
+    meanwhile = region.steps[region.steps.index(first_use) : region.steps.index(region.members[-1])]
+    return Branch(
+        producer=value.step.child if value.step else None,
+        calls_meanwhile=tuple(step.child for step in meanwhile if calls_module(step)),
+        is_overwritten=any(step.in_place for step in region.members),
+        is_saved=is_saved,
+        is_read_again=_escapes(method, block, region, value),
+    )
+
+
+def _channel_dim(gate: Value) -> int | None:
+    """Where the projection that made ``gate`` has put its channels."""
+    is_transposed = False
+    for step in (value.step for value in _ancestry(gate) if value.step):
+        if step.spatial_dims:
+            return -1 if is_transposed else -1 - step.spatial_dims
+        if step.kind is Kind.PROJECTION:
+            break
+        is_transposed |= any(
+            getattr(p, "attr", None) in _TRANSPOSITIONS for p in ast.walk(step.node)
+        )
+    return None if is_transposed else -1
+
+
 def _region(method: Method, block: Block, inputs: Sequence[Value], members: list[Step]) -> Region:
     first, last = members[0].position, members[-1].position
     steps = [step for step in block.steps if first <= step.position <= last]
-    guards = []
-    for position in range(first, last + 1):
-        guards += block.branch_guards.get(position, [])
-        for step in steps:
-            if step.position == position and step.kind is Kind.UNDERSTOOD:
-                guards += step.guards
-    output = _result(members[-1])
-    region = Region(inputs, members, output, first, last, steps, list(dict.fromkeys(guards)))
+    region = Region(inputs, members, _result(members[-1]), first, last, steps, block.branch_guards)
     for step in members[:-1]:
         for value in () if is_constant(step) else step.writes.values():
             if _escapes(method, block, region, value):
@@ -242,6 +320,8 @@ def _escapes(method: Method, block: Block, region: Region, value: Value) -> bool
     if value.name in method.function.__code__.co_cellvars:  # an inner function can see it
         return True
     if not set(value.users) <= set(region.members):
+        return True
+    if block.may_be_cut_short and method.is_read_elsewhere(block, value.name):
         return True
     later = [step for step in region.steps if step.writes.get(value.name, value) is not value]
     start = block.steps.index(value.step) if value.step in block.steps else -1
@@ -268,11 +348,10 @@ def _check_order(method: Method, block: Block, region: Region, lines: list[list[
             started = started or not is_constant(step)
             continue
         # A module might overwrite its input, so it must be on its own way to the product.
-        calls_module = step.kind in (Kind.MODULE, Kind.PROJECTION)
         if (
             step.kind is Kind.BARRIER
             or step.in_place
-            or (started and calls_module and step not in own)
+            or (started and calls_module(step) and step not in own)
         ):
             line = f"line {step.node.lineno}"
             raise Refusal(f"{line} runs in the middle of its gate, and could affect it")

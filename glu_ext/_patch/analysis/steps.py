@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -16,8 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ..source.flatten import COMPOUND, TEMPORARY, contains, is_path, names_in, own_variables
-from ..source.functions import body_of
+from ..source.flatten import (
+    COMPOUND,
+    TEMPORARY,
+    contains,
+    is_lookup,
+    is_path,
+    names_in,
+    own_variables,
+)
+from .guards import Guard, Name
 from .meaning import Known, Meaning, Opaque, Reader, bindings
 from .terms import unknown
 
@@ -54,12 +61,13 @@ class Step:
     reads: dict[str, Value]
     writes: dict[str, Value] = field(default_factory=dict)
     kind: Kind = Kind.BARRIER
-    guards: list[str] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     followed: list[Any] = field(default_factory=list)  # the modules and functions it was read into
     in_place: bool = False
     source: Value | None = None  # the tensor that it mainly works on
     child: str | None = None  # if the step is `self.child(source)`
     width: int | None = None  # of a projection's output, where it says
+    spatial_dims: int = 0  # of a convolution
     mystery: str = ""  # why it is not understood
 
 
@@ -68,8 +76,9 @@ class Block:
     """``steps`` has the live arm of each `if` on constants in place of the `if` itself."""
 
     statements: list[ast.stmt]
+    may_be_cut_short: bool  # by an exception that a `with` suppresses
     steps: list[Step] = field(default_factory=list)
-    branch_guards: dict[int, list[str]] = field(default_factory=dict)  # by position
+    branch_guards: dict[int, list[Guard]] = field(default_factory=dict)  # by position
 
 
 @lru_cache(maxsize=16384)
@@ -98,7 +107,7 @@ class Method:
         self.self_name = function.__code__.co_varnames[0]
         self.blocks: list[Block] = []
         if not any(self.self_name in _writes_of(node) for node in body):
-            self._read_block(body, {})
+            self._read_block(body, {}, may_be_cut_short=False)
 
     def _is_variable(self, name: str) -> bool:
         return name != self.self_name and (name in self.variables or name.startswith(TEMPORARY))
@@ -106,22 +115,24 @@ class Method:
     def _scope(self, values: dict[str, Value]) -> Any:
         def scope(name: str) -> Meaning:
             if name == self.self_name:
-                return Known(self.module, name)
+                return Known(self.module, Name(name))
             if self._is_variable(name):
                 return values.setdefault(name, Value(name)).meaning
             if name in self.function.__code__.co_cellvars:
                 raise Opaque(f"{name} is shared with an inner function")
-            return self.reader.outer_name(self.function, name, from_inside=True)
+            return self.reader.outer_name(self.function, name)
 
         return scope
 
-    def _read_block(self, statements: list[ast.stmt], values: dict[str, Value]) -> None:
-        block = Block(statements)
+    def _read_block(
+        self, statements: list[ast.stmt], values: dict[str, Value], may_be_cut_short: bool
+    ) -> None:
+        block = Block(statements, may_be_cut_short)
         self.blocks.append(block)
         for position, node in enumerate(statements):
             arms = [getattr(node, "body", []), getattr(node, "orelse", [])]
             if isinstance(node, ast.If):
-                trial, guards = dict(values), list[str]()
+                trial, guards = dict(values), list[Guard]()
                 with suppress(Opaque):
                     steps = self._inline(node, position, trial, guards)
                     self._record(block, steps)
@@ -130,11 +141,26 @@ class Method:
                 with suppress(Opaque):
                     arms = [self._live_arm(node, values, [])]
             if isinstance(node, COMPOUND):
+                suppresses = may_be_cut_short or self._may_suppress(node, values)
                 for arm in arms:
-                    self._read_block(arm, self._inherited(node, values))
+                    self._read_block(arm, self._inherited(node, values), suppresses)
             self._record(block, [self._step(node, position, values)])
             if len(arms) == 1 and arms[0] and isinstance(arms[0][-1], ast.Return):
                 break  # the rest is not run by this module, as it is configured
+
+    def _may_suppress(self, node: ast.stmt, values: dict[str, Value]) -> bool:
+        """PyTorch's own contexts let exceptions through. Of others, nothing is known."""
+        for item in getattr(node, "items", ()):
+            context: Any = None
+            if isinstance(item.context_expr, ast.Call):
+                self.reader.guards = []
+                with suppress(Opaque):
+                    context = self.reader.read(item.context_expr.func, self._scope(dict(values)))
+            if not isinstance(context, Known) or not str(
+                getattr(context.value, "__module__", "")
+            ).startswith("torch."):
+                return True
+        return False
 
     @staticmethod
     def _inherited(node: ast.stmt, values: dict[str, Value]) -> dict[str, Value]:
@@ -150,7 +176,7 @@ class Method:
             for value in step.reads.values():
                 value.users.append(step)
 
-    def _live_arm(self, node: ast.If, values: dict[str, Value], guards: list[str]) -> Any:
+    def _live_arm(self, node: ast.If, values: dict[str, Value], guards: list[Guard]) -> Any:
         if any(getattr(part, "attr", None) == "training" for part in ast.walk(node.test)):
             raise Opaque("both arms will be needed")
         if any(map(self._is_variable, reads_of(node.test))):
@@ -159,7 +185,7 @@ class Method:
         return node.body if self.reader.holds(node.test, self._scope(values)) else node.orelse
 
     def _inline(
-        self, node: ast.If, position: int, values: dict[str, Value], guards: list[str]
+        self, node: ast.If, position: int, values: dict[str, Value], guards: list[Guard]
     ) -> list[Step]:
         steps = []
         for inner in self._live_arm(node, values, guards):
@@ -172,6 +198,8 @@ class Method:
         return steps
 
     def _step(self, node: ast.stmt, position: int, values: dict[str, Value]) -> Step:
+        if is_lookup(node):
+            return Step(node, position, {}, kind=Kind.UNDERSTOOD)
         read = filter(self._is_variable, reads_of(node))
         step = Step(node, position, {name: values.setdefault(name, Value(name)) for name in read})
         written = _writes_of(node)
@@ -214,6 +242,7 @@ class Method:
         calls = sum(isinstance(part, ast.Call) for part in ast.walk(value))
         if calls > isinstance(value, ast.Call) or contains(value, ast.NamedExpr):
             return
+        step.spatial_dims = _spatial_dims(callee)
         if isinstance(callee, nn.Module):
             weighted = any(t.ndim > 1 for t in chain(callee.parameters(), callee.buffers()))
             step.width = getattr(callee, "out_features", None)  # quantized layers have it too
@@ -227,12 +256,6 @@ class Method:
         elif method in _HARMLESS_METHODS or not calls:
             step.kind = Kind.HARMLESS
 
-    def uses_own_class(self) -> bool:
-        """Whether the method would notice a subclass, other than by a name, which is the same."""
-        text = "\n".join(map(ast.unparse, body_of(self.function.__code__) or ()))
-        own = rf"\b(type\({self.self_name}\)|{self.self_name}\.__class__)(?!\.__(qual)?name__)"
-        return re.search(own, text) is not None
-
     def is_read_after(self, block: Block, position: int, name: str) -> bool:
         """Whether some statement may read what ``name`` holds after the one at ``position``."""
         rest = block.statements[position + 1 :]
@@ -240,7 +263,10 @@ class Method:
         read = _is_read_first(rest, name)
         if read or (read is False and not jumps) or block.statements is self.body:
             return bool(read)
-        # Control goes on to code outside the block, and in a loop comes back to its start.
+        return self.is_read_elsewhere(block, name)
+
+    def is_read_elsewhere(self, block: Block, name: str) -> bool:
+        """Whether code outside the block may read ``name``, or the block's start in a loop."""
         everywhere = sum(reads_of(node).count(name) for node in self.body)
         inside = sum(reads_of(node).count(name) for node in block.statements)
         return everywhere > inside or bool(_is_read_first(block.statements, name))
@@ -254,6 +280,19 @@ def _assignment(node: ast.stmt) -> tuple[ast.expr | None, ast.expr | None]:
         case ast.AugAssign(ast.Name(name) as target, sign, value):
             return target, ast.BinOp(ast.Name(name, ast.Load()), sign, value)
     return None, None
+
+
+def _spatial_dims(callee: Any) -> int:
+    """How many dimensions follow the channels in its result, if it is a convolution."""
+    for count, function in enumerate((F.conv1d, F.conv2d, F.conv3d), start=1):
+        if callee is function:
+            return count
+    parts = list(callee.modules()) if isinstance(callee, nn.Module) else []
+    weighted = [
+        part for part in parts if hasattr(part, "out_channels") or hasattr(part, "out_features")
+    ]
+    size = getattr(weighted[-1], "kernel_size", ()) if weighted else ()
+    return len(size) if isinstance(size, tuple) else 0
 
 
 def _measures(value: ast.expr) -> bool:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+
+# Three times the tanh GELU in plain arithmetic, with every limit and on packed halves.
+_LONGEST = 128
 
 
 class Term(NamedTuple):
@@ -58,6 +62,14 @@ def walk(term: Any) -> Iterator[Term]:
         yield term
         for argument in term.arguments:
             yield from walk(argument)
+
+
+def is_short(term: Term) -> bool:
+    """Whether ``term``, written out, is small enough to be part of a gate.
+
+    A value that is used twice appears twice, so without a bound a term could double with each line.
+    """
+    return next(islice(walk(term), _LONGEST, None), None) is None
 
 
 def substitute(term: Any, replacements: Mapping[Term, Term]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import inspect
 import sys
 from dataclasses import dataclass, field
@@ -10,29 +11,39 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import nn
-from torch.nn.utils.parametrize import type_before_parametrizations
 
+from ..analysis.grid import probing
+from ..analysis.guards import Held
 from ..analysis.meaning import Reader
 from ..analysis.sites import Site, find_sites
 from ..analysis.steps import Method
+from ..source.decorators import layers_of, redecorated, would_notice_a_copy
 from ..source.flatten import flat_body
-from ..source.functions import redecorated, undecorated
-from . import classes as _classes
-from .probe import gate_agrees, mlp_agrees, probing
-from .rewrite import Fusion, Mode, rewrite, signature_of
+from . import classes
+from .probe import gate_agrees, mlp_agrees
+from .rewrite import Fusion, rewrite, signature_of
+from .runtime import Mode
 
-# A model's layers share a subclass wherever their code and constants are the same.
-SUBCLASSES: WeakValueDictionary[Any, type] = WeakValueDictionary()
+# The module in which pickles look for what restores them: see `copies`.
+PICKLED_AS = "glu_ext.patch._install"
 _UNREADABLE = (
     "its forward can't be read: the source is missing, was edited after it was imported, "
     "or uses locals() or __private names"
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class _Plan:
     mode: Mode
-    fusions: dict[str, list[Fusion]]  # by method
+    # By the method's name.
+    fusions: dict[str, list[Fusion]] = field(default_factory=dict)
+    originals: dict[str, FunctionType] = field(default_factory=dict)
+    replacements: dict[str, FunctionType] = field(default_factory=dict)
+
+
+# A model's layers share a plan and an overlay wherever their code and constants are the same.
+_PLANS: WeakValueDictionary[Any, _Plan] = WeakValueDictionary()
+_OVERLAYS: WeakValueDictionary[Any, type] = WeakValueDictionary()
 
 
 @dataclass
@@ -44,12 +55,12 @@ class _Findings:
 
 def plan_of(module: nn.Module) -> _Plan | None:
     """How ``module`` is patched, if it is."""
-    return getattr(type(module), _classes.MARK, None)
+    return getattr(type(module), classes.PLAN, None)
 
 
 def unpatch_one(module: nn.Module) -> None:
     if plan := plan_of(module):
-        _classes.set_class(module, _classes.without_patch(type(module)), plan.fusions)
+        classes.set_class(module, classes.without_patch(type(module)), plan.fusions)
 
 
 def patch_one(module: nn.Module, mode: Mode, absorbed: set[int]) -> str | None:
@@ -71,13 +82,13 @@ def find(module: nn.Module) -> _Findings:
     found = _Findings()
     # The experts of transformers get their gate called from outside, if they have one.
     names = ["_apply_gate", "forward"] if vars(module).get("has_gate") is True else ["forward"]
-    kind = _classes.without_patch(type(module))
+    kind = classes.without_patch(type(module))
     rewritten: list[FunctionType] = []
     for name in names:
         function = inspect.getattr_static(kind, name, None)
         if not isinstance(function, FunctionType) or function in found.absorbed:
             continue
-        core = undecorated(function)
+        *wrappers, core = layers_of(function)
         code = core.__code__
         names += [n for n in code.co_names if n not in names and n not in vars(nn.Module)]
         body = flat_body(code) if code.co_argcount else None
@@ -88,10 +99,12 @@ def find(module: nn.Module) -> _Findings:
         method = Method(module, core, body, Reader(rewritten))
         sites, reasons = find_sites(method)
         found.reasons += reasons
-        if sites and _classes.is_bypassed(module, name):
+        if sites and classes.is_bypassed(module, name):
             found.reasons.insert(0, f"its {name} has been replaced on the instance")
-        elif sites and method.uses_own_class():
-            found.reasons.insert(0, f"its {name} depends on the module's exact class")
+        elif sites and (culprit := classes.method_that_needs_exact_type(kind, [name])):
+            found.reasons.insert(0, f"its {culprit} depends on the module's exact class")
+        elif sites and any(map(would_notice_a_copy, wrappers)):
+            found.reasons.insert(0, f"a decorator of its {name} may depend on the exact function")
         elif sites:
             found.sites[name] = (method, sites)
             found.absorbed += [x for site in sites for s in site.gate.members for x in s.followed]
@@ -121,21 +134,24 @@ def _why_not(module: nn.Module, found: _Findings) -> str | None:
 
 
 def _install(module: nn.Module, found: _Findings, mode: Mode) -> bool:
-    base = type_before_parametrizations(module)
+    base = type(module)
     signatures = [
-        (name, getattr(base, name), *map(signature_of, sites))
+        (name, *_identity_of(getattr(base, name)), *map(signature_of, sites))
         for name, (_, sites) in found.sites.items()
     ]
-    key = (base, mode, *signatures)
-    kind = SUBCLASSES.get(key) or SUBCLASSES.setdefault(key, _subclass(base, found, mode))
-    plan = getattr(kind, _classes.MARK)
+    key = (mode, *signatures)
+    plan = _PLANS.get(key) or _PLANS.setdefault(key, _plan(base, found, mode))
     with probing():
         if not all(_is_proved(module, f) for group in plan.fusions.values() for f in group):
             return False
-    if base is not type(module):  # parametrizations expect their class to be the outermost
-        kind = _classes.rebased(type(module), kind)
-    _classes.set_class(module, kind, plan.fusions)
+    classes.set_class(module, _overlay(base, plan), plan.fusions)
     return True
+
+
+def _identity_of(method: FunctionType) -> list[Held]:
+    """The parts of a method that can be changed in place."""
+    parts = ((f, f.__code__, f.__defaults__, f.__kwdefaults__) for f in layers_of(method))
+    return [Held(part) for group in parts for part in group]
 
 
 def _is_proved(module: nn.Module, fusion: Fusion) -> bool:
@@ -146,45 +162,69 @@ def _is_proved(module: nn.Module, fusion: Fusion) -> bool:
     )
 
 
-def _subclass(base: type, found: _Findings, mode: Mode) -> type:
-    plan = _Plan(mode, {})
-    members: dict[str, Any] = {_classes.MARK: plan}
+def _plan(base: type, found: _Findings, mode: Mode) -> _Plan:
+    plan = _Plan(mode)
     for name, (method, sites) in found.sites.items():
         core, plan.fusions[name] = rewrite(method, sites, mode)
-        members[name] = _classes.overriding(base, name, redecorated(getattr(base, name), core))
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        """A copy or a pickle holds no generated code: the new module is patched afresh."""
-        state = base.__reduce_ex__(self, protocol)[2:]  # type: ignore[call-arg, arg-type]
-        recompute = None if mode.only_watch else mode.recompute
-        return (_blank, (_classes.without_patch(type(self)), recompute), *state)
-
-    return _classes.subclass(base, {**members, "__reduce_ex__": reduce})
+        plan.originals[name] = getattr(base, name)
+        plan.replacements[name] = redecorated(plan.originals[name], core)
+    return plan
 
 
-def _blank(base: Any, recompute: bool | None) -> nn.Module:
-    """An empty module that patches itself once it has its state. Pickles name this function."""
-    if recompute is None:
-        return object.__new__(base)
+def _overlay(base: Any, plan: _Plan) -> type:
+    if kind := _OVERLAYS.get((base, plan)):
+        return kind
+    members: dict[str, Any] = {
+        name: classes.overriding(base, name, f) for name, f in plan.replacements.items()
+    }
+    members[classes.PLAN] = plan
+    members["__reduce_ex__"] = lambda module, protocol: _reduce(module, base, plan.mode, protocol)
+    for name in ("__copy__", "__deepcopy__"):
+        if hasattr(base, name):
+            members[name] = _patching_its_result(base, name, plan)
+    kind = _OVERLAYS[base, plan] = classes.overlay(base, members, on_new_class=_change_class)
+    return kind
 
-    def set_state(self: nn.Module, state: Any) -> None:
-        _classes.set_class(self, base, {})
-        self.__setstate__(state)
-        patch_one(self, Mode(recompute), set())
 
-    return object.__new__(_classes.subclass(base, {"__setstate__": set_state}))
+def _change_class(module: nn.Module, kind: type) -> None:
+    """FSDP and parametrizations give a module a subclass of theirs. The patch stays on top."""
+    plan = plan_of(module)
+    assert plan is not None
+    has_originals = all(getattr(kind, name, None) is f for name, f in plan.originals.items())
+    classes.set_class(module, _overlay(kind, plan) if has_originals else kind, plan.fusions)
+
+
+def _patching_its_result(base: Any, name: str, plan: _Plan) -> Any:
+    def duplicate(module: nn.Module, *memo: Any) -> Any:
+        result = getattr(base, name)(module, *memo)
+        if type(result) is base and not plan.mode.only_watch:
+            patch_one(result, plan.mode, set())
+        return result
+
+    return duplicate
+
+
+def _reduce(module: nn.Module, base: Any, mode: Mode, protocol: int) -> Any:
+    """What the base would give, on the stock class, with a step that patches the new module."""
+    reduced = base.__reduce_ex__(module, protocol)
+    if isinstance(reduced, str):
+        return reduced
+    build, arguments, *rest = reduced
+    stock = classes.without_patch(type(module))
+    build, *arguments = (stock if part is type(module) else part for part in (build, *arguments))
+    if mode.only_watch:
+        return (build, tuple(arguments), *rest)
+    restorers, has_state = sys.modules[PICKLED_AS], bool(rest) and rest[0] is not None
+    if build is copyreg.__newobj__ and arguments == [stock] and has_state:  # type: ignore[attr-defined]
+        return (restorers._blank, (stock, mode.recompute), *rest)
+    return (restorers._built, (build, tuple(arguments), mode.recompute, has_state), *rest)
 
 
 def describe(module: nn.Module) -> str:
     texts = []
-    for fusions in getattr(module, _classes.MARK).fusions.values():
+    for fusions in getattr(module, classes.PLAN).fusions.values():
         for fusion in fusions:
-            with probing():
-                extent = "whole MLP" if fusion.mlp and fusion.mlp.weights(module) else "gate only"
+            extent = "whole MLP" if fusion.mlp and fusion.mlp.is_whole(module) else "gate only"
             layout = f", {fusion.gate.layout}" if fusion.gate.layout else ""
             texts.append(f"{extent}, {fusion.gate.gating}{layout}")
     return "; ".join(dict.fromkeys(texts))
-
-
-sys.modules["glu_ext.patch"] = sys.modules["glu_ext.patch._install"] = sys.modules[__name__]
-_blank.__module__ = "glu_ext.patch._install"

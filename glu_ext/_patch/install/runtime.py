@@ -2,65 +2,67 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._mlp.packed_weights import halves
+from ..._gate.dtensor import is_dtensor
+from ..._runtime import backend
+from ..._runtime.checkpointing import as_in_first_pass
 from ..._runtime.checks import DTYPES
-from ..._runtime.torch_private import children, may_mutate_saved_tensors, parameters_if_unhooked
+from ..._runtime.extension import has_kernels
+from ..._runtime.interception import has_elementwise_override, has_foreign_mode
+from ..._runtime.torch_private import OPERATOR_TYPES, is_plain_eager, needs_standard_operators
 from ...functional import gated
 from ...gating import Gating
 from ...nn import _watch
 from ...nn._projections import fused_mlp, plain_weights
-
-_IDLE_FORWARDS: dict[type, Any] = {nn.Dropout: nn.Dropout.forward, nn.Identity: nn.Identity.forward}
-
-
-def same(value: Any, expected: Any) -> bool:
-    return type(value) is type(expected) and value == expected
+from ..analysis.guards import is_idle
+from ..analysis.sites import Branch
+from .privacy import can_count_holders, is_private, is_stock_projection
 
 
-def is_partial(value: Any, keywords: int) -> bool:
-    return type(value) is functools.partial and not value.args and len(value.keywords) == keywords
+@dataclass(frozen=True)
+class Mode:
+    recompute: bool = False
+    only_watch: bool = False  # show the gate's tensors to a monitor, and fuse nothing
 
 
-def is_stock(module: Any, kind: type[nn.Module], forward: Callable[..., Any]) -> bool:
-    """Whether calling ``module`` would run ``forward`` and nothing else."""
-    return (
-        type(module) is kind
-        and kind.forward is forward
-        and "forward" not in module.__dict__
-        and parameters_if_unhooked(module) is not None
-    )
-
-
-def can_be_idle(module: Any) -> bool:
-    return type(module) in _IDLE_FORWARDS
-
-
-def is_idle(module: Any) -> bool:
-    """Whether calling ``module`` would only hand its input back."""
-    kind = type(module)
-    return (
-        kind in _IDLE_FORWARDS
-        and is_stock(module, kind, _IDLE_FORWARDS[kind])
-        and (kind is nn.Identity or not module.training or module.p == 0)
-    )
+def _is_intercepted() -> bool:
+    """Whether something is to see, or may change, the operators that the author wrote."""
+    if has_elementwise_override():
+        return True
+    return not is_plain_eager() and (needs_standard_operators() or has_foreign_mode())
 
 
 def _is_ordinary(x: Any) -> bool:
+    """Another subclass might give the author's operators a meaning of its own."""
     return (
-        isinstance(x, Tensor)
+        (type(x) in OPERATOR_TYPES or (isinstance(x, Tensor) and is_dtensor(x)))
         and x.dtype in DTYPES
         and x.layout is torch.strided
         and not x.is_nested
         and x.ndim > 0
     )
+
+
+def _gains(x: Tensor) -> bool:
+    """Without kernels, the author's formula is quicker than ours. A chosen back end is obeyed."""
+    return has_kernels(x.device) or backend.chosen is not None
+
+
+def _are_alike(gate: Tensor, up: Tensor) -> bool:
+    """With unlike strides, eager's result is laid out as its first factor happens to be."""
+    if gate.dtype != up.dtype:
+        return False
+    if gate.stride() == up.stride():
+        return True
+    steps = [*pairwise(gate.stride()), *pairwise(up.stride())]
+    return gate.shape == up.shape and all(outer >= inner > 0 for outer, inner in steps)
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,75 @@ class FusedGate:
     gating: Gating
     layout: str | None
     dim: int
+    channel_dim: int | None
+    branches: tuple[Branch, ...]
     written: Callable[..., Tensor]
     only_watch: bool
 
+    def goes_on(self, module: nn.Module, guards_hold: bool) -> bool:
+        """Whether to take, or stay on, the fused route."""
+        return as_in_first_pass(module, guards_hold and not _is_intercepted(), unfused=False)
+
+    def can_put_off(self, module: nn.Module, index: int, box: list[Any]) -> bool:
+        """Whether the steps on an input can wait for the product, and leave the input as it is."""
+        branch = self.branches[index]
+        if not _is_ordinary(box[0]):
+            return False
+        if not can_count_holders(box[0]):  # then `hold` copies it
+            producer = branch.producer and getattr(module, branch.producer)
+            return not branch.is_overwritten or is_stock_projection(producer)
+        if not branch.is_overwritten and self._is_left_alone(module, branch):
+            return True
+        return not needs_standard_operators() and is_private(box)
+
+    def _is_left_alone(self, module: nn.Module, branch: Branch) -> bool:
+        return all(
+            name and is_stock_projection(getattr(module, name)) for name in branch.calls_meanwhile
+        )
+
+    def hold(self, module: nn.Module, index: int, box: list[Any]) -> Any:
+        """An input, or a copy if it may change while we need it and the author's code would not."""
+        branch = self.branches[index]
+        if not _is_ordinary(box[0]):
+            return box[0]
+        if not can_count_holders(box[0]):
+            may_change = not self._is_left_alone(module, branch)
+            is_shared = branch.is_read_again
+        else:
+            may_change = False
+            is_shared = branch.is_read_again or (
+                self._only_we_keep(branch, box) and not is_private(box)
+            )
+        return (
+            box[0].clone()
+            if may_change or (is_shared and self._only_we_keep(branch, box))
+            else box[0]
+        )
+
+    def _only_we_keep(self, branch: Branch, box: list[Tensor]) -> bool:
+        is_saved = branch.is_saved and box[0].requires_grad
+        return torch.is_grad_enabled() and not is_saved and not self.only_watch
+
     def run(self, module: nn.Module, gate: Any, up: Any = None) -> Tensor:
         if self.layout is None:
-            # With unlike strides, eager's result is laid out as its first factor happens to be.
-            alike = _is_ordinary(gate) and _is_ordinary(up)
-            fits = alike and gate.dtype == up.dtype and gate.stride() == up.stride()
+            fits = _is_ordinary(gate) and _is_ordinary(up) and _are_alike(gate, up)
         else:
             fits = _is_ordinary(gate) and gate.shape[self.dim] % 2 == 0
         if fits and _watch.watchers:
-            _watch.see_gate(module, gate, up, gating=self.gating, layout=self.layout, dim=self.dim)
-        return (self.fuse if fits and not self.only_watch else self.written)(module, gate, up)
+            dim = self.channel_dim
+            if dim is None:
+                dim = min(range(gate.ndim), key=lambda d: (gate.shape[d] == 1, gate.stride(d)))
+            _watch.see_gate(module, gate, up, gating=self.gating, layout=self.layout, dim=dim)
+        if fits and not self.only_watch and _gains(gate):
+            return self.fuse(module, gate, up)
+        return self.written(module, gate, up)
 
     def fuse(self, module: nn.Module, gate: Tensor, up: Tensor | None) -> Tensor:
+        if self.layout in ("gate_first", "gate_last") and gate.requires_grad:
+            # Tools that read the graph, such as Torch-Pruning, learn of the halves from this node.
+            first, last = gate.chunk(2, self.dim)
+            gate, up = (first, last) if self.layout == "gate_first" else (last, first)
+            return gated(gate, up, gating=self.gating)
         return gated(gate, up, gating=self.gating, layout=self.layout, dim=self.dim)
 
 
@@ -100,27 +156,29 @@ class FusedMLP:
     down: str
     recompute: bool
 
-    def weights(self, module: nn.Module) -> tuple[Any, Any, Any] | None:
-        """Weight and bias of gate, up and down, or None if some part has to be called."""
-        parts: Any = children(module)
-        gate = plain_weights(parts.get(self.gate))
-        down = plain_weights(parts.get(self.down))
-        if gate is None or down is None:
-            return None
-        for name in self.between:
-            if not is_idle(parts.get(name)):
-                return None
-        if self.up is not None:
-            up = plain_weights(parts.get(self.up))
-            return None if up is None or up[0].shape != gate[0].shape else (gate, up, down)
-        weight, bias = gate
-        if weight.shape[0] != 2 * down[0].shape[-1] or may_mutate_saved_tensors():
-            return None
-        w, b = halves(weight), (None, None) if bias is None else bias.chunk(2)
-        first, last = (w[0], b[0]), (w[1], b[1])
-        return (first, last, down) if self.layout == "gate_first" else (last, first, down)
+    def projections(self, module: Any) -> tuple[Any, Any, Any]:
+        up = None if self.up is None else getattr(module, self.up)
+        return getattr(module, self.gate), up, getattr(module, self.down)
 
-    def run(self, module: nn.Module, x: Any) -> Tensor | None:
+    def has_idle_middle(self, module: Any) -> bool:
+        return all(is_idle(getattr(module, name)) for name in self.between)
+
+    def is_whole(self, module: nn.Module) -> bool:
+        """Whether, as the module stands, none of its parts has to be called."""
+        projections = [part for part in self.projections(module) if part is not None]
+        return self.has_idle_middle(module) and all(map(plain_weights, projections))
+
+    def run(self, module: nn.Module, guards_hold: bool, x: Any) -> Tensor | None:
         """The MLP's output, or None, with nothing done, if it can't be fused just now."""
-        weights = self.weights(module) if _is_ordinary(x) else None
-        return weights and fused_mlp(module, x, weights, self.gating, self.recompute)
+        allowed = (
+            guards_hold
+            and _is_ordinary(x)
+            and (self.recompute or _gains(x))
+            and not _is_intercepted()
+            and (not self.between or self.has_idle_middle(module))
+        )
+        return self.fuse(module, x, allowed)
+
+    def fuse(self, module: Any, x: Tensor, allowed: bool = True) -> Tensor | None:
+        projections = self.projections(module)
+        return fused_mlp(module, x, projections, self.layout, self.gating, self.recompute, allowed)

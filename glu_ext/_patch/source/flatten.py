@@ -1,11 +1,16 @@
-"""Splits statements into one operation each, so that a gate is a run of whole statements."""
+"""Splits statements into one operation each, so that a gate is a run of whole statements.
+
+Each piece has the statement that it came from as its ``origin``. Python looks a callee up before
+it computes the arguments, so ``a.f(g(x))`` starts with a lookup, ``t0 = a.f``. The call keeps
+``a.f`` for the analysis to read, and has ``t0`` as its ``callee`` for the code that is run.
+"""
 
 from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 from itertools import count
 from types import CodeType
 from typing import Any
@@ -15,13 +20,18 @@ from .functions import PREFIX, body_of, parse_at
 TEMPORARY = PREFIX + "t"
 # Not `try`: its handlers can see variables at any point, so its statements stay as they are.
 COMPOUND = (ast.If, ast.For, ast.While, ast.With)
-ARMS = ("body", "orelse")
 
 
 def replaced(node: Any, **fields: Any) -> Any:
     node = copy.copy(node)
     vars(node).update(fields)
     return node
+
+
+def with_arms(node: Any, change: Callable[[list[ast.stmt]], list[ast.stmt]]) -> Any:
+    """A copy of a compound statement, with ``change`` applied to each block in it."""
+    arms = [arm for arm in ("body", "orelse") if hasattr(node, arm)]
+    return replaced(node, **{arm: change(getattr(node, arm)) for arm in arms})
 
 
 def contains(node: ast.AST, *kinds: type) -> bool:
@@ -51,27 +61,28 @@ def own_variables(code: CodeType) -> set[str]:
 def flat_body(code: CodeType) -> list[ast.stmt] | None:
     """`body_of`, flattened. Operations keep their order."""
     body = body_of(code)
-    return body and _Flattener(own_variables(code)).block(body)
+    return body and _Flattener(own_variables(code), code.co_varnames[0]).block(body)
 
 
 class _Flattener:
-    def __init__(self, variables: set[str]) -> None:
-        self.variables = variables
+    def __init__(self, variables: set[str], self_name: str) -> None:
+        self.variables, self.self_name = variables, self_name
         self.numbers = count()
         self.lines: list[ast.stmt] = []
 
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         outer, self.lines = self.lines, []
         for statement in statements:
+            start = len(self.lines)
             self.statement(statement)
+            self.lines[start:] = [replaced(line, origin=statement) for line in self.lines[start:]]
         lines, self.lines = self.lines, outer
         return lines
 
     def statement(self, node: Any) -> None:
         simple = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
         if isinstance(node, COMPOUND):
-            arms = {arm: self.block(getattr(node, arm)) for arm in ARMS if hasattr(node, arm)}
-            self.lines.append(replaced(node, **arms))
+            self.lines.append(with_arms(node, self.block))
         elif not isinstance(node, simple) or not node.value or contains(node, ast.NamedExpr):
             self.lines.append(node)
         elif isinstance(node, ast.AnnAssign) and self.is_variable(node.target):
@@ -107,11 +118,26 @@ class _Flattener:
     def assign(self, target: ast.expr, value: ast.expr) -> None:
         line: ast.stmt
         if isinstance(value, ast.IfExp):
-            arms = [ast.Assign([target], arm) for arm in (value.body, value.orelse)]
+            arms = [
+                ast.copy_location(ast.Assign([target], a), a) for a in (value.body, value.orelse)
+            ]
             line = ast.If(value.test, *(self.block([arm]) for arm in arms))
         else:
             line = ast.Assign([target], self.operation(value))
         self.lines.append(ast.copy_location(line, value))
+
+    def look_up(self, call: ast.Call) -> str | None:
+        """Keeps the callee in a temporary, if computing the arguments could change it."""
+        path = call.func
+        owner = path.value if isinstance(path, ast.Attribute) else path
+        is_local = self.is_variable(owner) and ast.unparse(owner) != self.self_name
+        has_effects = any(contains(part, ast.Call) for part in (*call.args, *call.keywords))
+        if not has_effects or not is_path(path) or is_local:  # such as a tensor's method
+            return None
+        name = f"{TEMPORARY}{next(self.numbers)}"
+        (line,) = parse_at(f"{name} = None", path)
+        self.lines.append(replaced(line, value=path, is_lookup=True))
+        return name
 
     def temporary(self, node: ast.expr) -> ast.expr:
         name = f"{TEMPORARY}{next(self.numbers)}"
@@ -139,11 +165,33 @@ class _Flattener:
                 named = isinstance(function, (ast.Name, ast.Attribute))
                 return replaced(
                     node,
+                    callee=self.look_up(node),
                     func=self.operation(function) if named else self.operand(function),
                     args=[self.operand(argument) for argument in arguments],
                     keywords=[replaced(word, value=self.operand(word.value)) for word in keywords],
                 )
         return node
+
+
+def is_lookup(node: ast.AST) -> bool:
+    return getattr(node, "is_lookup", False)
+
+
+def callee_of(statement: ast.stmt) -> str | None:
+    """The temporary that holds what the statement calls, if there is one."""
+    return getattr(getattr(statement, "value", None), "callee", None)
+
+
+def with_callees(block: list[ast.stmt]) -> list[ast.stmt]:
+    """``block`` with each call going to the result of its lookup."""
+    lines: list[Any] = list(block)
+    for index, node in enumerate(lines):
+        if isinstance(node, COMPOUND):
+            lines[index] = with_arms(node, with_callees)
+        elif name := callee_of(node):
+            function = ast.copy_location(ast.Name(name, ast.Load()), node.value.func)
+            lines[index] = replaced(node, value=replaced(node.value, func=function))
+    return lines
 
 
 def release_temporaries(block: list[ast.stmt], needed: frozenset[str]) -> list[ast.stmt]:
@@ -152,10 +200,7 @@ def release_temporaries(block: list[ast.stmt], needed: frozenset[str]) -> list[a
     for node in reversed(block):
         read = {name for name in names_in([node], ast.Load) if name.startswith(TEMPORARY)}
         if isinstance(node, COMPOUND):
-            arms = [arm for arm in ARMS if hasattr(node, arm)]
-            node = replaced(
-                node, **{a: release_temporaries(getattr(node, a), needed) for a in arms}
-            )
+            node = with_arms(node, partial(release_temporaries, needed=needed))
         if read - needed:
             lines += parse_at(" = ".join(sorted(read - needed)) + " = None", node)
         lines.append(node)

@@ -5,12 +5,14 @@ import __future__
 
 import ast
 import inspect
+import tokenize
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from .bytecode import decompile, fingerprint
+from .bytecode import fingerprint
+from .decompile import decompile
 
 PREFIX = "_glu_"  # of every name that generated code introduces
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -43,25 +45,47 @@ def body_of(code: CodeType) -> list[ast.stmt] | None:
     if code.co_flags & _SUSPENDS or _SEES_VARIABLES.intersection(code.co_names):
         return None
     for guess in (_from_file, _from_bytecode):
-        try:
-            body = guess(code)
-            if body and fingerprint(_compile(parameters(code), body, code)) == fingerprint(code):
-                return body
-        except Exception:  # a guess may fail in any way that reading or compiling text can
-            continue
+        body = guess(code)
+        if body and _compiles_to(body, code):
+            return body
     return None
 
 
 def _from_file(code: CodeType) -> list[ast.stmt] | None:
-    lines, first = inspect.getsourcelines(code)
-    indented = lines[0][0].isspace()
-    tree: Any = ast.parse("\n" * (first - 1 - indented) + "if 1:\n" * indented + "".join(lines))
-    node = (tree.body[0] if indented else tree).body[0]
-    return node.body if isinstance(node, ast.FunctionDef) else None
+    try:
+        lines, first = inspect.getsourcelines(code)
+    except (OSError, SyntaxError, tokenize.TokenError):  # no file, or one that has been edited
+        return None
+    text = "".join(lines)
+    is_indented = text[:1].isspace()
+    if is_indented:
+        text, first = "if 1:\n" + text, first - 1
+    statements = _parse("\n" * (first - 1) + text)
+    if statements and is_indented:
+        statements = statements[0].body
+    return statements[0].body if statements and isinstance(statements[0], ast.FunctionDef) else None
 
 
 def _from_bytecode(code: CodeType) -> list[ast.stmt]:
-    return ast.increment_lineno(ast.parse(decompile(code) or ""), code.co_firstlineno).body
+    try:
+        text = decompile(code) or ""
+    except IndexError:  # it has lost count of the stack, at an instruction that it took for another
+        return []
+    return [ast.increment_lineno(node, code.co_firstlineno) for node in _parse(text)]
+
+
+def _parse(text: str) -> list[Any]:
+    try:
+        return ast.parse(text).body
+    except SyntaxError:
+        return []
+
+
+def _compiles_to(body: list[ast.stmt], code: CodeType) -> bool:
+    try:
+        return fingerprint(_compile(parameters(code), body, code)) == fingerprint(code)
+    except SyntaxError:  # such as a `nonlocal` that the running code doesn't have
+        return False
 
 
 def _compile(
@@ -94,33 +118,10 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
 
 def parse_at(text: str, place: ast.AST) -> list[ast.stmt]:
     """Statements that tracebacks will blame on the line of ``place``."""
-    tree = ast.parse(text)
+    return placed_at(ast.parse(text), place).body
+
+
+def placed_at(tree: Any, place: ast.AST) -> Any:
     for node in ast.walk(tree):
         ast.copy_location(node, place)
-    return tree.body
-
-
-def _cell_of_wrapped(function: FunctionType) -> CellType | None:
-    wrapped = getattr(function, "__wrapped__", None)
-    if isinstance(wrapped, FunctionType):
-        for cell in function.__closure__ or ():
-            if cell != CellType() and cell.cell_contents is wrapped:
-                return cell
-    return None
-
-
-def undecorated(function: FunctionType) -> FunctionType:
-    """The function inside any decorators that hold it in their closure."""
-    cell = _cell_of_wrapped(function)
-    return function if cell is None else undecorated(cell.cell_contents)
-
-
-def redecorated(function: FunctionType, core: FunctionType) -> FunctionType:
-    """A copy of ``function`` with ``core`` in the place of ``undecorated(function)``."""
-    cell = _cell_of_wrapped(function)
-    if cell is not None:
-        inner = CellType(redecorated(cell.cell_contents, core))
-        closure = tuple(inner if own is cell else own for own in function.__closure__ or ())
-        core = FunctionType(function.__code__, function.__globals__, closure=closure)
-    core.__defaults__, core.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    return core
+    return tree

@@ -1,0 +1,111 @@
+"""Chooses how a call of the layer runs. The extension then chooses each product's route."""
+
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
+
+from .._runtime import backend
+from .._runtime.autocast import cast
+from .._runtime.checkpointing import as_in_first_pass, mark_fused_route
+from .._runtime.extension import kernels
+from .._runtime.interception import are_products_replaced, has_foreign_mode
+from .._runtime.operators import are_addressable, drop_none, needs_gradients
+from .._runtime.torch_private import (
+    has_saved_tensors_hooks,
+    is_plain_eager,
+    may_autocast,
+    needs_standard_operators,
+)
+from ..gating import Gating, as_gating, encode
+from . import graph, native, operators, passes, plain  # noqa: F401 (operators defines them)
+from .layer import Layer, tensors_of
+
+
+class Form(Enum):
+    """Each keeps other tensors for the backward pass."""
+
+    FUSED = auto()
+    FUSED_RECOMPUTED = auto()
+    PLAIN = auto()  # F.linear around `gated`
+    PLAIN_RECOMPUTED = auto()
+
+
+def run_if_ordinary(layer: Layer, gating: Gating | str, recompute: bool) -> Tensor | None:
+    """The result of a common call, unchecked, or None with nothing done.
+
+    The extension accepts an ordinary layer in a tenth of the time that the checks take.
+    """
+    if (
+        not backend.prefers_native
+        or not is_plain_eager()
+        or may_autocast()
+        or are_products_replaced()
+    ):
+        return None
+    if not (is_grad_enabled() and kernels.any_requires_grad(*layer)):
+        result = kernels.mlp(*layer, gating)
+        return passes.infer_in_tiles(layer, as_gating(gating)) if type(result) is str else result
+    if kernels.is_ordinary_layer(*layer) and _gate_learns(layer) and not has_saved_tensors_hooks():
+        return graph.train(native, layer, as_gating(gating), recompute)
+    return None
+
+
+def run(layer: Layer, gating: Gating, recompute: bool, cast_to: torch.dtype | None) -> Tensor:
+    """The result of any call that has passed the checks. ``cast_to`` is autocast's dtype."""
+    trains = needs_gradients(layer)
+    form = _choose_form(layer, recompute, cast_to, trains)
+    if trains:
+        form = as_in_first_pass(run, form, unfused=Form.PLAIN)
+    if form is Form.PLAIN:
+        return plain.whole_layer(layer, gating)
+    if form is Form.PLAIN_RECOMPUTED:
+        return checkpoint(_run_plain, gating, *layer, use_reentrant=False, preserve_rng_state=False)
+
+    if cast_to is not None:
+        tensors: list[Any] = [None if t is None else cast(t, cast_to) for t in tensors_of(layer)]
+        layer = Layer(*tensors)._replace(layout=layer.layout)
+    if is_dynamo_compiling():
+        keep = trains and form is Form.FUSED
+        return torch.ops.glu_ext.gated_mlp(*layer, *encode(gating), keep)[0]
+    if not trains:
+        return passes.infer(layer, gating)
+    # A repeat has the form of its first pass even where kernels can't be called just now.
+    steps = native if are_addressable(tensors_of(layer)) and not are_products_replaced() else plain
+    return graph.train(steps, layer, gating, form is Form.FUSED_RECOMPUTED, mark_fused_route())
+
+
+def _run_plain(gating: Gating, *fields: Any) -> Tensor:
+    return plain.whole_layer(Layer(*fields), gating)
+
+
+def _gate_learns(layer: Layer) -> bool:
+    """Otherwise gate and up are more than the backward pass needs, and more than PyTorch keeps."""
+    bias = layer.b_gate
+    return (
+        layer.x.requires_grad
+        or layer.w_gate.requires_grad
+        or (bias is not None and bias.requires_grad)
+    )
+
+
+def _choose_form(layer: Layer, recompute: bool, cast_to: torch.dtype | None, trains: bool) -> Form:
+    recomputes = trains and recompute
+    if _can_fuse(layer, cast_to) and (recomputes or not trains or _gate_learns(layer)):
+        return Form.FUSED_RECOMPUTED if recomputes else Form.FUSED
+    return Form.PLAIN_RECOMPUTED if recomputes and not needs_standard_operators() else Form.PLAIN
+
+
+def _can_fuse(layer: Layer, cast_to: torch.dtype | None) -> bool:
+    tensors = drop_none(tensors_of(layer))
+    if backend.backend_for(tensors) != "native" or are_products_replaced():
+        return False
+    if cast_to is not None and any(tensor.dtype == torch.float64 for tensor in tensors):
+        return False  # autocast leaves those, and F.linear says so
+    if is_dynamo_compiling():
+        return not has_foreign_mode()
+    # Any mode gets to see the products. A float8 weight will be readable once it is cast.
+    return are_addressable([tensor for tensor in tensors if tensor.itemsize > 1])

@@ -1,0 +1,40 @@
+"""The tensors of one call of the MLP."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Layer(NamedTuple):
+    """In the order that the extension, the operators and the gradients share.
+
+    With a ``layout``, ``w_gate`` and ``b_gate`` hold both projections, as one packed `nn.Linear`
+    does, and there is no ``w_up`` or ``b_up``.
+    """
+
+    x: Tensor
+    w_gate: Tensor
+    w_up: Tensor | None
+    w_down: Tensor
+    b_gate: Tensor | None = None
+    b_up: Tensor | None = None
+    b_down: Tensor | None = None
+    layout: str | None = None
+
+
+def tensors_of(layer: Layer) -> tuple[Tensor | None, ...]:
+    return layer.x, layer.w_gate, layer.w_up, layer.w_down, layer.b_gate, layer.b_up, layer.b_down
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """A matrix with a row for each token."""
+    if tensor.ndim == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def from_rows(rows: Tensor, leading: Sequence[int]) -> Tensor:
+    """The reverse, outside autograd. It is no view, since a node's view may not be changed."""
+    return rows if len(leading) == 1 else rows.view(*leading, rows.shape[1]).detach()

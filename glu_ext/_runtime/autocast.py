@@ -1,0 +1,54 @@
+"""Casts the operands of a matrix product as autocast does."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .torch_private import constant_when_compiled, is_plain_eager
+
+
+@constant_when_compiled  # which some releases of Dynamo can't trace
+def _has_autocast(device_type: str) -> bool:
+    return torch.amp.is_autocast_available(device_type)
+
+
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """What autocast would make of ``x`` and the weights in ``F.linear``, if it is on."""
+    if not isinstance(x, Tensor) or x.dtype == torch.float64:
+        return None
+    device = x.device.type
+    if _has_autocast(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+class _Catcher(Tensor):
+    """An operand that stops an operator after autocast, and hands out the first argument."""
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result: Any = torch.empty(0, device="cpu")
+        result.caught = args[0]
+        return result
+
+
+_CATCHER = torch.empty(0, 0, 0, dtype=torch.int8, device="cpu").as_subclass(_Catcher)
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor`` in autocast's ``dtype``.
+
+    Autocast casts a parameter once in its region, and every product shares that copy. Nothing but
+    an operator can ask for it, so this starts one that saves nothing and stops it before it runs.
+    """
+    if (
+        tensor.dtype is torch.float32
+        and tensor.requires_grad
+        and is_plain_eager()
+        and tensor.is_leaf
+    ):
+        return torch.addbmm(tensor, _CATCHER, _CATCHER).caught  # type: ignore[attr-defined]
+    return tensor.to(dtype)
