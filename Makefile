@@ -6,14 +6,19 @@ BIN := $(CURDIR)/.venv/bin
 # CUDA takes minutes to compile, so it is left out where there is no card. GLU_EXT_BUILD= puts it in.
 export GLU_EXT_BUILD ?= $(if $(shell nvidia-smi -L 2>/dev/null),,cpu)
 
-.PHONY: demo test lint bench chart sanitize gpu-check build
+.PHONY: demo test test-all lint bench chart sanitize gpu-check build
 
 demo: build
 	$(BIN)/python examples/demo.py
 	$(BIN)/python -m glu_ext --model HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Idle threads must not spin while the other process needs their core.
 test: build
-	$(BIN)/python -m pytest -q -m "not large"
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 -m "not slow and not large"
+
+# The quick tests, and then those that compile, start processes, download models or run long.
+test-all: test
+	$(BIN)/python -m pytest -q -m "slow and not large"
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -26,8 +26,8 @@ _AGREEMENT = 0.03
 _COMPARED = 50_000  # elements of each result
 
 
-def _launches() -> int:
-    return kernels.launches() if kernels else 0
+def _launches(kernel: str | None) -> int:
+    return kernels.launches(kernel) if kernels else 0
 
 
 def _glimpse(result: Any) -> Tensor:
@@ -64,19 +64,21 @@ class Race:
         device_time: bool = False,
         scale: Mapping[str, float] | None = None,
         length: float = 1.0,
+        kernel: str | None = None,
         **facts: Any,
     ) -> Cell:
         """Time ours beside the chosen peers and any yardsticks, on the device that ``group`` names.
 
         ``scale`` converts a contender's time to ours' amount of work. Of contenders named
         ``family:way``, the fastest stands for the family. ``length`` stretches the cell's time.
+        ``kernel`` names one that ours must launch, where a fallback would launch others.
         """
         device = group.split()[0]
         seconds = length * (_DEFAULT_SECONDS[device] if self.seconds is None else self.seconds)
         absent: dict[str, str] = {}
 
         def run() -> dict[str, list[float]]:
-            calls, facts["native"] = self._warm_calls(builders, absent)
+            calls, facts["native"] = self._warm_calls(builders, absent, kernel)
             return sample(
                 calls,
                 event_clock if device_time else wall_clock(device),
@@ -109,12 +111,14 @@ class Race:
         return self._record(Cell(group, self.case, self.mode, values, unit, facts))
 
     def _warm_calls(
-        self, builders: Builders, absent: dict[str, str]
+        self, builders: Builders, absent: dict[str, str], kernel: str | None
     ) -> tuple[dict[str, Call], bool]:
-        launches = _launches()
+        launches = _launches(kernel)
         calls = {OURS: builders[OURS]()}
         ours = _glimpse(calls[OURS]())
-        native = _launches() > launches or not len(ours)
+        native = _launches(kernel) > launches or not len(ours)
+        if kernel and kernels and not native:
+            raise AssertionError(f"this cell is to time the kernel {kernel}, which did not run")
         for name, build in builders.items():
             if name == OURS or (name in PEERS and name not in self.peers):
                 continue

@@ -116,7 +116,7 @@ def test_cpu_decode(race: Race, layer: str, dtype: str, tokens: int) -> None:
     whole = dict(read_ways(list(itertools.chain(*case.layers))) if tokens == 1 else {})
     if race.full or (layer == MEDIUM and tokens in (1, 4, 16)):
         whole |= case.frozen_peers()
-    _cpu_inference(race, "cpu decode", case, whole, bytes=case.weight_bytes)
+    _cpu_inference(race, "cpu decode", case, whole, kernel="few_tokens", bytes=case.weight_bytes)
 
 
 @grid(layer=[SMALL, MEDIUM, LARGE], dtype=CPU_DTYPES, tokens=[17, 32, 64, 128, 512, 2048])
@@ -271,6 +271,7 @@ def test_cuda_graph_decode(race: Race, layer: str, tokens: int) -> None:
             builders,
             device_time=True,
             scale=scale,
+            kernel="few_tokens" if tokens <= 16 else None,
             bytes=case.weight_bytes,
             **case.facts,
         )

@@ -34,10 +34,10 @@ def gated_mlp(
         b_down: ``(d_out,)``.
         recompute: Keep only ``x`` for the backward pass, which then repeats two of the products.
     """
-    layer = Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down)
-    result = run_if_ordinary(layer, gating, recompute)
+    fields = x, w_gate, w_up, w_down, b_gate, b_up, b_down, None
+    result = run_if_ordinary(fields, gating, recompute)
     if result is not None:
         return result
-    gating, cast_to = as_gating(gating), autocast_dtype(x)
+    layer, gating, cast_to = Layer(*fields), as_gating(gating), autocast_dtype(x)
     check_layer(layer, is_autocast=cast_to is not None)
     return run(layer, gating, recompute, cast_to)

@@ -6,11 +6,12 @@ import torch
 from products import ROUTES, forced, has_hopper_gemm
 
 import glu_ext
+from glu_ext._mlp import graph
 
 pytest.register_assert_rewrite("gate_checks", "mlp_checks")
 
 MARKERS = {
-    "slow": "builds, starts processes or downloads; `make test` leaves it to `make test-all`",
+    "slow": "compiles, starts processes, downloads or runs long; left to `make test-all`",
     "large": "needs tens of gigabytes; deselect with -m 'not large'",
     "sanitize": "small, compile-free kernel calls, to run under ASan or compute-sanitizer",
 }
@@ -70,14 +71,22 @@ def backend(request):
 
 
 @pytest.fixture(params=["chosen", *ROUTES])
-def route(request):
+def route(request, monkeypatch):
     """The routes that the rules choose, and then each one forced on all that it can compute."""
     if request.param == "onednn" and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
     if request.param == "hopper_gemm" and not has_hopper_gemm():
         pytest.skip("needs Hopper and a build with CUTLASS")
+    if request.param != "chosen":
+        monkeypatch.setattr(graph, "_TINY", 0)  # whose training leaves two products to PyTorch
     with forced(None if request.param == "chosen" else request.param):
         yield request.param
+
+
+@pytest.fixture(params=[0, 1 << 60], ids=["our_projections", "pytorchs_projections"])
+def each_graph(request, monkeypatch):
+    """The training graph of a real layer, and then that of a tiny one, whatever the sizes."""
+    monkeypatch.setattr(graph, "_TINY", request.param)
 
 
 @pytest.fixture

@@ -29,6 +29,7 @@ def driver(tmp_path_factory):
     return program
 
 
+@pytest.mark.slow
 @each_dtype()
 def test_kernels_meet_the_contract(driver, dtype):
     gate, up, grad = randn(3, ROWS, COLUMNS, dtype=dtype)

@@ -83,6 +83,7 @@ def in_new_process(script, **environment):
     )
 
 
+@pytest.mark.slow
 def test_the_environment_forces_an_instruction_set():
     script = "import glu_ext; print(glu_ext.build_info().cpu_isa)"
     assert in_new_process(script, GLU_EXT_CPU_ISA="portable").stdout == "portable\n"
@@ -151,6 +152,7 @@ def test_many_calls_leave_no_memory_behind(device):
     assert sys.getrefcount(gate) == references
 
 
+@pytest.mark.slow
 def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
     def work(count):
         for _ in range(count):

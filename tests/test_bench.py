@@ -9,7 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from products import forced
 
+import glu_ext
 from glu_ext._measure.timing import format_seconds, sample
 
 ROOT = Path(__file__).parents[1]
@@ -157,6 +159,15 @@ def test_a_bad_peer_is_reported_and_the_cell_goes_on():
     assert "NO NATIVE KERNEL" in text
 
 
+def test_a_cell_fails_if_a_fallback_runs_in_the_place_of_its_kernel():
+    benchmark = SimpleNamespace(pedantic=lambda run: run(), stats=None, extra_info={})
+    race, x = Race(benchmark, [], "case", "fwd", [], 0, 1, False), torch.randn(8, 8)
+    builders = {"ours": lambda: lambda: glu_ext.gated_mlp(x, x, x, x)}
+    assert race.time("cpu decode", builders, kernel="few_tokens").facts["native"]
+    with forced("library"), pytest.raises(AssertionError, match="few_tokens"):
+        race.time("cpu decode", builders, kernel="few_tokens")
+
+
 def test_memory_counts(device):
     x = torch.randn(1 << 16, device=device)
     assert tools.allocated(device, lambda: x.exp().sin()) == (x.nbytes, 2 * x.nbytes)
@@ -164,6 +175,7 @@ def test_memory_counts(device):
     assert tools.kept_for_backward(device, lambda a: a + 1, [x]) == 0
 
 
+@pytest.mark.slow
 def test_a_real_run_is_saved_and_read_back(tmp_path):
     pytest.importorskip("pytest_benchmark")
     saved = tmp_path / "run.json"

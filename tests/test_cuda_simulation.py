@@ -28,6 +28,7 @@ def runtime(name):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs CUDA's headers, which nvcc finds")
+@pytest.mark.slow
 def test_every_thread_of_the_grid_matches_the_reference(tmp_path):
     library = tmp_path / "simulation.so"
     flags = "-fPIC,-fsanitize=address,-fsanitize=alignment,-fno-sanitize-recover=all"

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import glu_ext
 
-pytestmark = two_ranks.needs_gloo
+pytestmark = [two_ranks.needs_gloo, pytest.mark.slow]
 
 # A tensor is sharded along a dimension, or is one of these.
 WHOLE, PARTIAL = "replicate", "partial"

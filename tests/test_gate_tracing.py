@@ -53,6 +53,7 @@ def as_gated(traced, call):
 
 
 @each_call
+@pytest.mark.slow
 def test_one_graph_serves_any_number_of_rows(device, make):
     compiled = torch.compile(Call(make(2)), fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (2, 3, 5000):
@@ -61,6 +62,7 @@ def test_one_graph_serves_any_number_of_rows(device, make):
             assert_accurate(run(**call, function=as_gated(compiled, call)), **call)
 
 
+@pytest.mark.slow
 def test_inductor(device):
     def function(gate, up, **options):
         return glu_ext.gated(gate * 2, up, **options)
@@ -74,6 +76,7 @@ def test_inductor(device):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_inductor_calls_the_kernels_on_all_but_tiny_gates(device, dynamic):
     compiled = torch.compile(glu_ext.swiglu, fullgraph=True, dynamic=dynamic)
     gate, up = pair(9, 1000, device=device)
@@ -175,6 +178,7 @@ def test_a_trace_without_gradients_does_not_bake_in_the_result(device, tracer):
     assert_accurate({"out": traced(gate, up)}, gate, up)
 
 
+@pytest.mark.slow
 def test_onnx_gets_standard_operators():
     pytest.importorskip("onnxscript")
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -61,6 +61,7 @@ def test_model_option_goes_to_the_model_report(monkeypatch):
     assert cli.main(["--model", "some/model"]) == 3
 
 
+@pytest.mark.slow
 def test_demo_offline_says_so_and_uses_random_tensors(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path), "HF_HOME": str(tmp_path)}
     done = subprocess.run(

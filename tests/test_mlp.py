@@ -28,6 +28,7 @@ each_route = pytest.mark.usefixtures("route")
 
 
 @each_dtype(BELOW_FLOAT64)
+@pytest.mark.slow
 def test_every_number_of_tokens(device, dtype):
     tensors = layer(600, device=device, dtype=dtype)
     exact = exact_mlp(tensors, grad_for(tensors), ())["out"]
@@ -79,6 +80,7 @@ def test_long_dot_products(native, d_model, d_ff, dtype):
 @each_dtype(BELOW_FLOAT64)
 @pytest.mark.parametrize(("tokens", "d_ff"), [(2049, 1100), (4096, 520), (8195, 264)])
 @each_route
+@pytest.mark.slow
 def test_thousands_of_tokens(device, tokens, d_ff, dtype):
     tensors = layer(tokens, 16, d_ff, biases=BIASES, device=device, dtype=dtype)
     check_mlp(tensors, wanted=None if tokens == 8195 else (), recompute=True)
@@ -193,6 +195,7 @@ def test_weights_that_are_halves_of_one_tensor(device, split, tokens, dtype):
 
 @pytest.mark.parametrize("seed", range(6))
 @each_route
+@pytest.mark.slow
 def test_random_layers(device, seed):
     rng = random.Random(seed)
     for _ in range(10):

@@ -187,6 +187,7 @@ def test_backward_twice_and_a_result_changed_in_place(device, dtype, recompute):
 
 @each_recompute
 @pytest.mark.parametrize("name", ["x", "w_gate", "w_down"])
+@pytest.mark.usefixtures("each_graph")
 def test_a_tensor_changed_before_backward_is_noticed(device, name, recompute):
     tensors = trainable(layer(5, device=device))
     out = glu_ext.gated_mlp(**tensors, recompute=recompute)
@@ -216,6 +217,7 @@ def test_an_overflowed_gradient_reaches_every_weight(device, recompute):
 
 @each_recompute
 @pytest.mark.parametrize("gating", ["silu", GPT_OSS], ids=["silu", "gpt_oss"])
+@pytest.mark.usefixtures("each_graph")
 def test_gradcheck_and_gradgradcheck(device, gating, recompute):
     def function(*values):
         named = dict(zip(tensors, values, strict=True))
@@ -275,6 +277,7 @@ TRANSFORMS = {
 
 @each_recompute
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+@pytest.mark.usefixtures("each_graph")
 def test_transforms(device, transform, recompute):
     tensors = layer(3, 8, 16, device=device).values()
     mlp = partial(glu_ext.gated_mlp, recompute=recompute)
@@ -283,6 +286,7 @@ def test_transforms(device, transform, recompute):
 
 @each_recompute
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_one_graph_each_for_inference_and_training(device, recompute):
     compiled = torch.compile(glu_ext.gated_mlp, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (3, 4, 100, 3000):
@@ -292,6 +296,7 @@ def test_one_graph_each_for_inference_and_training(device, recompute):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.slow
 def test_inductor_under_autocast(device):
     tensors = layer((2, 20), biases=["b_up"], device=device)
     grad, autocast = grad_for(tensors).bfloat16(), torch.autocast(device, torch.bfloat16)
@@ -334,6 +339,7 @@ def test_export_serves_any_number_of_tokens(device, strict):
         assert_close(program.module()(x), eager_mlp(**tensors | {"x": x}))
 
 
+@pytest.mark.slow
 def test_onnx_gets_standard_operators():
     pytest.importorskip("onnxscript")
     pytest.importorskip("onnxruntime")

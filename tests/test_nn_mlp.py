@@ -414,6 +414,7 @@ def test_a_replaced_child_or_weight_is_seen_by_the_next_call():
 
 
 @every_variant
+@pytest.mark.slow
 def test_compiles_to_one_graph_for_any_length(options):
     torch.compiler.reset()
     mlp = layer(recompute=True, **options)

@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SOURCES = ["csrc", "glu_ext", "reference"]
 FILES = ["setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"]
+pytestmark = pytest.mark.slow
 
 
 def python(*arguments, cwd, **variables):

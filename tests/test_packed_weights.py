@@ -40,6 +40,7 @@ def test_the_gradient_is_right_and_is_not_copied(device, route, tokens, gate_fir
         assert peak_bytes(lambda: model(x).sum().backward(), device) < 1.2 * got.nbytes
 
 
+@pytest.mark.usefixtures("each_graph")
 def test_second_and_batched_derivatives():
     def derivatives(model):
         y, weight = model(x), model.both.weight

@@ -13,7 +13,7 @@ from torch import nn
 
 import glu_ext
 
-pytestmark = two_ranks.needs_gloo
+pytestmark = [two_ranks.needs_gloo, pytest.mark.slow]
 
 
 class Eager(nn.Module):

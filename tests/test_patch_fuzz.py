@@ -92,6 +92,7 @@ def outcome(module, x):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_forwards(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     sources = {f"Random{index}": random_class(f"Random{index}", rng) for index in range(100)}

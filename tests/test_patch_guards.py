@@ -481,6 +481,7 @@ def test_a_fault_in_reading_source_is_reported(monkeypatch):
 
 def test_without_kernels_the_authors_formula_runs(monkeypatch):
     stock, patched, _ = twins(MLP())
+    monkeypatch.setattr(glu_ext._patch.install.runtime, "kernels", None)
     monkeypatch.setattr(glu_ext._patch.install.runtime, "has_kernels", lambda _: False)
     with routes():
         assert_close(

@@ -411,6 +411,7 @@ def test_watched_layers_keep_their_bits_and_classes():
     assert list(map(type, model)) == [MLP, Packed, Normed]
 
 
+@pytest.mark.slow
 def test_no_model_library_is_imported():
     script = (
         "import sys, glu_ext; glu_ext.patch(glu_ext.nn.SwiGLUFFN(8));"

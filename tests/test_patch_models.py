@@ -177,6 +177,7 @@ def test_gradient_checkpointing(reentrant):
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "t5", "gpt_oss"])
+@pytest.mark.slow
 def test_compiles_as_one_fused_graph(name):
     torch.compiler.reset()
     stock, graphs = tiny(name, use_cache=False), []
@@ -239,6 +240,7 @@ def test_weights_offloaded_by_accelerate(patched_first):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_trainer(tmp_path, device, bf16):
     pytest.importorskip("accelerate")
     stock = tiny("llama")
@@ -284,6 +286,7 @@ def pretrained(name, auto):
         ("answerdotai/ModernBERT-base", "AutoModelForMaskedLM", 22),
     ],
 )
+@pytest.mark.slow
 @torch.no_grad()
 def test_real_weights_give_the_same_tokens(name, auto, layers):
     model, tokenizer = pretrained(name, auto)

@@ -18,6 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import glu_ext
 
+pytestmark = pytest.mark.usefixtures("each_graph")
+
 
 def square(size=16):
     """With as many tokens, every tensor that is saved has one shape, so a mix-up raises nothing."""

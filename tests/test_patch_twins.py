@@ -107,7 +107,10 @@ def step(model, seed):
     return values, len(products), kept, 0.06 if autocast else 1e-9
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 30) for start in (0, 30, 60)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(30), pytest.param(range(30, 150), marks=pytest.mark.slow)], ids=str
+)
+@pytest.mark.usefixtures("each_graph")
 def test_same_values_in_no_more_products_or_memory(seeds):
     saved = 0
     for seed in seeds:

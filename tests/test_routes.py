@@ -118,14 +118,15 @@ def test_onednn_can_be_switched_off():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize(("wanted", "most"), [((), 80), (None, 200)], ids=["inference", "training"])
+@pytest.mark.slow
 def test_onednn_is_shown_few_shapes_however_many_token_counts(wanted, most):
     """It keeps a megabyte for each."""
-    tensors = layer(1200, 8, 16)
+    tensors = layer(1200, 16, 32)
     grad = grad_for(tensors)
     with forced("onednn"), recorded() as products:
-        for tokens in range(17, 1200, 7):
+        for tokens in range(70, 1200, 11):
             run_mlp(
                 glu_ext.gated_mlp, tensors | {"x": tensors["x"][:tokens]}, grad[:tokens], wanted
             )
-    assert set(products.routes) == {"onednn"}
-    assert len(set(map(str, products.shapes))) <= most
+    calls = zip(products.routes, products.shapes, strict=True)
+    assert most / 4 < len({str(shapes) for route, shapes in calls if route == "onednn"}) <= most

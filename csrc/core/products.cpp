@@ -133,7 +133,8 @@ std::optional<Route> run_layer(Host& host, Layer& layer, const Gating& gating, V
   if (route_on(x, first.product(Purpose::Gate, x.dtype, gating)) != Route::FewTokens ||
       route_on(x, {Purpose::Linear, Format::Dense, x.dtype, tokens, d_out, d_ff}) !=
           Route::FewTokens) {
-    return Route::Unfused;
+    const Route route = route_on(x, first.product(Purpose::Linear, x.dtype, {}));
+    return route == Route::FewTokens ? Route::Unfused : route;
   }
   View hidden;
   const Rows hidden_rows = run_gate_job(host, x, first, gating, hidden);

@@ -15,7 +15,8 @@ struct Layer {
 // Whether the tensors fit together and have dense rows, so that they need no other check.
 bool is_ordinary(Layer& layer);
 
-// The whole layer, with Route::FewTokens. Nothing, if the layer is not ordinary.
+// The whole layer, with Route::FewTokens. Otherwise the route that its first products would take,
+// or Route::Unfused if it has to go step by step. Nothing, if the layer is not ordinary.
 std::optional<Route> run_layer(Host& host, Layer& layer, const Gating& gating, View& result);
 
 // One or two projections of the matrix `x`, with weights of one shape.

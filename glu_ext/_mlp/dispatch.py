@@ -34,8 +34,10 @@ class Form(Enum):
     PLAIN_RECOMPUTED = auto()
 
 
-def run_if_ordinary(layer: Layer, gating: Gating | str, recompute: bool) -> Tensor | None:
-    """The result of a common call, unchecked, or None with nothing done.
+def run_if_ordinary(
+    fields: tuple[Any, ...], gating: Gating | str, recompute: bool
+) -> Tensor | None:
+    """The result of a common call, given a Layer's fields unchecked, or None with nothing done.
 
     The extension accepts an ordinary layer in a tenth of the time that the checks take.
     """
@@ -46,11 +48,15 @@ def run_if_ordinary(layer: Layer, gating: Gating | str, recompute: bool) -> Tens
         or are_products_replaced()
     ):
         return None
-    if not (is_grad_enabled() and kernels.any_requires_grad(*layer)):
-        result = kernels.mlp(*layer, gating)
-        return passes.infer_in_tiles(layer, as_gating(gating)) if type(result) is str else result
-    if kernels.is_ordinary_layer(*layer) and _gate_learns(layer) and not has_saved_tensors_hooks():
-        return graph.train(native, layer, as_gating(gating), recompute)
+    if not (is_grad_enabled() and kernels.any_requires_grad(*fields)):
+        found = kernels.mlp(*fields, gating)
+        if type(found) is not str:
+            return found
+        return passes.infer_in_tiles(Layer(*fields), as_gating(gating), route=found)
+    if kernels.is_ordinary_layer(*fields) and not has_saved_tensors_hooks():
+        layer = Layer(*fields)
+        if _gate_learns(layer):
+            return graph.train(native, layer, as_gating(gating), recompute)
     return None
 
 

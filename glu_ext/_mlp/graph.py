@@ -26,6 +26,9 @@ from ..gating import Gating
 from . import native, passes, plain
 from .layer import Layer, as_rows, from_rows
 
+# Below this many multiplications in a product, a node in Python takes longer than it can save.
+_TINY = 1 << 15
+
 
 def train(
     steps: ModuleType, layer: Layer, gating: Gating, recompute: bool, is_repeat: bool = False
@@ -34,27 +37,30 @@ def train(
     x, w_gate, w_up, w_down, b_gate, b_up, b_down, layout = layer
     if x.ndim > 2 and not x.is_contiguous():
         x = as_rows(x).view(x.shape)  # where that copies, F.linear too keeps the copy and not x
-    x, w_gate, w_down = _off_leaf(x), _off_leaf(w_gate), _off_leaf(w_down)
-    w_up = None if w_up is None else _off_leaf(w_up)
     leading = x.shape[:-1]
 
     if recompute:
 
         def compute() -> Tensor:
-            return (
-                passes.infer(layer, gating)
-                if steps is native
-                else plain.whole_layer(layer, gating).detach()
-            )
+            if steps is native:
+                return passes.infer(layer, gating)
+            return plain.whole_layer(layer, gating).detach()
 
-        node, inputs = _recomputed, (x, w_gate, w_down, w_up, b_gate, b_up, b_down)
+        node = _recomputed
+        inputs: Any = *map(_off_leaf, (x, w_gate, w_down, w_up)), b_gate, b_up, b_down
     else:
-        gate, up, (hidden,) = _branches(x, w_gate, w_up, b_gate, b_up, steps, layer, gating)
+        hidden = None
+        if x.numel() * w_gate.shape[0] < _TINY:
+            gate, up = plain.branches(as_rows(x), layer)
+        else:
+            tensors = *map(_off_leaf, (x, w_gate, w_up)), b_gate, b_up
+            gate, up, (hidden,) = _branches(*tensors, steps, layer, gating)
 
         def compute() -> Tensor:
-            return from_rows(steps.linear(hidden, w_down, b_down), leading)
+            rows = steps.gate_of(gate, up, layout, gating) if hidden is None else hidden
+            return from_rows(steps.linear(rows, w_down, b_down), leading)
 
-        node, inputs = _down, (gate, w_down, up, b_down)  # type: ignore[assignment]
+        node, inputs = _down, (gate, _off_leaf(w_down), up, b_down)
 
     if not is_repeat:
         return node(*inputs, layout, gating, compute)
@@ -63,14 +69,17 @@ def train(
         return result.copy_(compute())
 
 
-def _off_leaf(tensor: Tensor) -> Tensor:
+def _off_leaf(tensor: Tensor | None) -> Tensor | None:
     """Asking about a leaf that `autograd.grad` wants raises, at four times the cost of an alias."""
-    return tensor[...] if tensor.requires_grad and tensor.is_leaf else tensor
+    is_leaf = tensor is not None and tensor.requires_grad and tensor.is_leaf
+    return tensor[...] if is_leaf else tensor  # type: ignore[index]
 
 
 def _wanted(ctx: Any, count: int) -> list[bool]:
-    """Which inputs' gradients this pass is after. The first ``count``, which cost a product each
-    and are not None but for the last, are asked about. The others count if they require one.
+    """Which inputs' gradients this pass is after.
+
+    The first ``count`` cost a product each, and are asked about; of those, only the last may be
+    None, since None has no edge. The others count if they require a gradient.
     """
     needs = list(ctx.needs_input_grad)
     if not is_dynamo_compiling():
@@ -137,7 +146,7 @@ class DownFunction(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         gate, up, w_down = ctx.saved_tensors
         grad_output = as_dense(grad_output)
-        need_branches, need_weight, _, need_bias, *_ = _wanted(ctx, 2)
+        need_gate, need_weight, need_up, need_bias, *_ = _wanted(ctx, 3)
         d_gate, d_up, d_weight, d_bias = passes.down_backward(
             passes.backward_steps(grad_output),
             grad_output,
@@ -146,7 +155,7 @@ class DownFunction(torch.autograd.Function):
             up,
             ctx.layout,
             ctx.gating,
-            (need_branches, need_weight, need_bias),
+            (need_gate or need_up, need_weight, need_bias),
         )
         return d_gate, d_weight, d_up, d_bias, None, None, None
 

@@ -4,6 +4,8 @@ oneDNN generates code for each shape, which takes a millisecond, and keeps a meg
 token counts differ from call to call, so they are padded with zeros to one of a few sizes.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,13 +21,28 @@ _LEAST_SIDE = 256
 _SIZES_PER_OCTAVE = 8
 # The sizes are at least this far apart, and counts below it are not padded.
 _LEAST_STEP = 16
+# With fewer columns, a padded copy takes too long beside the product. `mm` gets the odd rows.
+_FEW_COLUMNS = 128
+
+
+def _step_at(tokens: int) -> int:
+    if tokens <= _LEAST_STEP:
+        return 1
+    octave = 1 << (tokens.bit_length() - 1)
+    return max(_LEAST_STEP, octave // _SIZES_PER_OCTAVE)
 
 
 def padded_count(tokens: int) -> int:
-    if tokens <= _LEAST_STEP:
-        return tokens
-    step = max(_LEAST_STEP, (1 << tokens.bit_length() - 1) // _SIZES_PER_OCTAVE)
-    return -(-tokens // step) * step
+    return tokens + -tokens % _step_at(tokens)
+
+
+def on_padded_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """``function(x)``, for one that treats each row by itself."""
+    tokens = x.shape[0]
+    missing = padded_count(tokens) - tokens
+    if not missing:
+        return function(x)
+    return function(torch.cat([x, x.new_zeros(missing, x.shape[1])]))[:tokens].clone()
 
 
 def even_share(total: int, most: int) -> int:
@@ -44,13 +61,17 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None, *, sums_tokens: bool = 
     padded_m, padded_k = (m, padded_count(k)) if sums_tokens else (padded_count(m), k)
     accumulates = addend is not None and addend.ndim == 2
     b_is_ready = padded_k == k and _is_dense_float32(b, either_order=True)
-    if (
-        b_is_ready
-        and not accumulates
-        and padded_m == m
-        and _is_dense_float32(a, either_order=False)
-    ):
-        return onednn_linear(a, b.t(), addend)
+    if b_is_ready and not accumulates and _is_dense_float32(a, either_order=False):
+        weight = b.t()
+        if padded_m == m:
+            return onednn_linear(a, weight, addend)
+        if n >= _FEW_COLUMNS:
+            return on_padded_rows(lambda x: onednn_linear(x, weight, addend), a)
+        most = m - m % _step_at(m)
+        rest = torch.mm(a[most:], b, out=a.new_empty(m - most, n))  # autocast leaves `out=` alone
+        return torch.cat(
+            [onednn_linear(a[:most], weight, addend), rest if addend is None else rest + addend]
+        )
 
     width = n
     if not b_is_ready:

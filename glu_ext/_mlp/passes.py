@@ -10,9 +10,8 @@ from .._runtime.extension import kernels
 from .._runtime.interception import has_product_override
 from .._runtime.operators import are_addressable
 from ..gating import Gating
-from . import native, plain
+from . import native, onednn, plain
 from .layer import Layer, as_rows, from_rows
-from .onednn import even_share
 
 # A tile of inference has this many tokens, or this many hidden elements if that is more. A CPU's
 # GEMM is at its full rate from there on, and a GPU's has many waves of blocks per launch.
@@ -27,24 +26,33 @@ def backward_steps(*tensors: Tensor | None) -> ModuleType:
 
 def infer(layer: Layer, gating: Gating) -> Tensor:
     """The result alone, by native steps."""
-    result = kernels.mlp(*layer, gating)
-    return result if isinstance(result, Tensor) else infer_in_tiles(layer, gating)
+    found = kernels.mlp(*layer, gating)
+    return found if isinstance(found, Tensor) else infer_in_tiles(layer, gating, route=found)
 
 
-def infer_in_tiles(layer: Layer, gating: Gating) -> Tensor:
-    """In tiles of tokens, so that the hidden tensor never exists whole."""
+def infer_in_tiles(layer: Layer, gating: Gating, route: str | None) -> Tensor:
+    """In tiles of tokens, so that the hidden tensor never exists whole.
+
+    ``route`` is that of the first products, if it is known.
+    """
     x, leading = as_rows(layer.x), layer.x.shape[:-1]
     tokens, (d_out, d_ff) = x.shape[0], layer.w_down.shape
     least, elements = _CPU_TILE if x.is_cpu else _CUDA_TILE
     most = max(least, elements // max(d_ff, 1))
 
-    def through(rows: Tensor) -> Tensor:
+    # oneDNN pads its tokens. Doing that here, once, saves copies of the wider tensors in between.
+    pads = route == "onednn" and d_ff > max(d_out, x.shape[1])
+
+    def whole_layer(rows: Tensor) -> Tensor:
         _, _, hidden = native.hidden(rows, layer, gating, keep=False)
         return native.linear(hidden, layer.w_down, layer.b_down)
 
+    def through(rows: Tensor) -> Tensor:
+        return onednn.on_padded_rows(whole_layer, rows) if pads else whole_layer(rows)
+
     if tokens <= most:
         return from_rows(through(x), leading)
-    result, tile = kernels.new_matrix(x, tokens, d_out), even_share(tokens, most)
+    result, tile = kernels.new_matrix(x, tokens, d_out), onednn.even_share(tokens, most)
     for top in range(0, tokens, tile):
         result[top : top + tile] = through(x[top : top + tile])
     return from_rows(result, leading)

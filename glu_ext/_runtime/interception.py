@@ -22,26 +22,17 @@ _DISPATCH_KEYS = ("", "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "CompositeIm
 _STOCK_LINEAR = F.linear if isinstance(F.linear, BuiltinFunctionType) else None
 
 
-def _kernel_keys(operators: Iterable[str]) -> frozenset[str]:
+def kernel_keys(operators: Iterable[str]) -> frozenset[str]:
     """The names under which `torch.library` would override these operators of ATen."""
     return frozenset(f"aten/{name}/{key}" for name in operators for key in _DISPATCH_KEYS)
 
 
-_PRODUCTS = _kernel_keys(["mm", "addmm", "matmul", "linear"])
-_ACTIVATIONS = ["silu", "gelu", "sigmoid", "tanh", "hardtanh", "leaky_relu", "glu"]
-_ELEMENTWISE = _kernel_keys(
-    [*_ACTIVATIONS, *(f"{name}_backward" for name in _ACTIVATIONS), "relu", "clamp", "mul.Tensor"]
-)
+_PRODUCTS = kernel_keys(["mm", "addmm", "matmul", "linear"])
 
 
 @constant_when_compiled
 def has_product_override() -> bool:
     return has_python_kernel(_PRODUCTS)
-
-
-@constant_when_compiled
-def has_elementwise_override() -> bool:
-    return has_python_kernel(_ELEMENTWISE)
 
 
 def are_products_replaced() -> bool:

@@ -172,7 +172,10 @@ def count_holders(box: list[Tensor]) -> tuple[int, ...] | None:
     """The counts of references to the tensor in ``box`` and to its memory, if they can be had."""
     if not _CAN_COUNT_HOLDERS:
         return None
-    storage, base = box[0].untyped_storage(), box[0]._base
+    try:
+        storage, base = box[0].untyped_storage(), box[0]._base
+    except NotImplementedError:  # it is sparse, or a transform's wrapper
+        return None
     if not storage.resizable():  # the memory is someone else's, such as NumPy's
         return None
     of_base = 0 if base is None else sys.getrefcount(base)

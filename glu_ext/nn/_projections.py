@@ -73,8 +73,10 @@ def _stored_weights(module: Any) -> Weights | None:
 
 def _layer_of(x: Tensor, projections: Sequence[Any], layout: str | None, read: Any) -> Layer | None:
     gate, up, down = projections
-    of_gate, of_up, of_down = read(gate), (None, None) if layout else read(up), read(down)
-    if of_gate is None or of_up is None or of_down is None:
+    of_gate = read(gate)
+    of_up = of_gate and ((None, None) if layout else read(up))
+    of_down = of_up and read(down)
+    if not of_down:
         return None
     (w_gate, b_gate), (w_up, b_up), (w_down, b_down) = of_gate, of_up, of_down
     return Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down, layout)

@@ -10,10 +10,12 @@ from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..._runtime.torch_private import constant_when_compiled
+from ..._runtime.interception import kernel_keys
+from ..._runtime.torch_private import constant_when_compiled, has_python_kernel
 from ...nn._projections import code_if_from, runs_only
 
 # The ways to an object at run time.
@@ -159,8 +161,23 @@ def has_code(value: Any, code: CodeType) -> bool:
 
 
 @constant_when_compiled
-def is_stock_method(name: str) -> bool:
-    return getattr(Tensor, name, None) is _TENSOR_METHODS.get(name)
+def is_stock_operation(operation: str, *methods: str) -> bool:
+    """Whether its kernels, and these methods of `Tensor` that lead to it, are PyTorch's own."""
+    for name in methods:
+        if getattr(Tensor, name, None) is not _TENSOR_METHODS.get(name):
+            return False
+    return not has_python_kernel(_keys_of(operation))
+
+
+@functools.cache
+def _keys_of(operation: str) -> frozenset[str]:
+    overloads = [operation, f"{operation}_", f"{operation}.Tensor", f"{operation}_backward"]
+    return kernel_keys(name for name in overloads if _is_operator(name))
+
+
+def _is_operator(name: str) -> bool:
+    packet, _, overload = name.partition(".")
+    return hasattr(getattr(torch.ops.aten, packet, None), overload or "default")
 
 
 def can_be_idle(module: Any) -> bool:

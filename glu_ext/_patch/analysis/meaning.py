@@ -14,7 +14,7 @@ import inspect
 import math
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -94,10 +94,6 @@ class Reader:
     def _require(self, test: Callable[..., bool], *arguments: Path) -> None:
         self.guards.append(Guard(test, arguments))
 
-    def _require_stock_methods(self, *names: str) -> None:
-        for name in names:
-            self._require(guards.is_stock_method, Literal(name))
-
     def scalar(self, meaning: Meaning) -> Any:
         if not isinstance(meaning, Known) or type(meaning.value) not in _SCALARS:
             raise Opaque("it takes a value that is not a plain number")
@@ -152,7 +148,7 @@ class Reader:
             case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
                 return self._arithmetic(type(sign), read(left), read(right))
             case ast.UnaryOp(ast.USub(), operand):
-                self._require_stock_methods("__neg__")
+                self._require(guards.is_stock_operation, Literal("neg"), Literal("__neg__"))
                 return self._arithmetic(ast.Mult, read(operand), Known(-1))
             case ast.UnaryOp(ast.Not(), operand):
                 return Known(not self.holds(operand, scope))
@@ -182,8 +178,7 @@ class Reader:
                 if not isinstance(function, ast.Attribute):
                     return self._call(read(function), given, named)
                 if isinstance(receiver := read(function.value), Term):
-                    self._require_stock_methods(function.attr)
-                    return self._operate(function.attr, [receiver, *given], named)
+                    return self._operate(function.attr, [receiver, *given], named, [function.attr])
                 return self._call(self._attribute(receiver, function.attr), given, named)
         raise Opaque(f"`{ast.unparse(node)}` is no part of any Gating")
 
@@ -211,21 +206,23 @@ class Reader:
         name, compute = _ARITHMETIC[sign]
         if isinstance(left, Known) and isinstance(right, Known):
             return Known(compute(self.scalar(left), self.scalar(right)))
-        method = compute.__name__
-        self._require_stock_methods(
-            *(
-                [f"__r{method}__"]
-                if isinstance(left, Known)
-                else [f"__{method}__", f"__i{method}__"]
-            )
-        )
-        return self._operate(name, [left, right], {})
+        prefixes = ["r"] if isinstance(left, Known) else ["", "i"]  # reflected, or maybe in place
+        methods = [f"__{prefix}{compute.__name__}__" for prefix in prefixes]
+        return self._operate(name, [left, right], {}, methods)
 
-    def _operate(self, name: str, given: list[Meaning], named: dict[str, Meaning]) -> Meaning:
+    def _operate(
+        self,
+        name: str,
+        given: list[Meaning],
+        named: dict[str, Meaning],
+        methods: Sequence[str] = (),
+    ) -> Meaning:
+        """``methods`` are those of `Tensor` through which the operation is reached."""
         if name.endswith("_"):
             name, self.in_place = name[:-1], True
         if name not in _SIGNATURES:
             raise Opaque(f"{name} is no part of any Gating")
+        self._require(guards.is_stock_operation, *map(Literal, (name, *methods)))
         parameters = _SIGNATURES[name].parameters
         slots = ["input", *parameters]
         if name.endswith(("lu", "lu6", "hardtanh")):

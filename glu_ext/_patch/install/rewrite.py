@@ -28,7 +28,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..analysis.guards import Guard, Name, expression_of, is_stock_method, path_of
+from ..analysis.guards import Guard, Name, expression_of, is_stock_operation, path_of
 from ..analysis.sites import Region, Site, calls_module, is_constant
 from ..analysis.steps import Method, Step, Value
 from ..analysis.terms import Term, evaluate
@@ -236,7 +236,9 @@ def _guards_from(start: int, region: Region) -> list[Guard]:
     to_come = {step.node.targets[0].id for step in region.steps[start:] if is_lookup(step.node)}
 
     def guards_of(step: Step) -> list[Guard]:
-        guards = [guard for guard in step.guards if start == 0 or guard.test is not is_stock_method]
+        guards = [
+            guard for guard in step.guards if start == 0 or guard.test is not is_stock_operation
+        ]
         callee = callee_of(step.node)
         if callee is None or callee in to_come:
             return guards

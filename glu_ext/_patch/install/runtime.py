@@ -8,14 +8,14 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from ..._gate.dtensor import is_dtensor
 from ..._runtime import backend
 from ..._runtime.checkpointing import as_in_first_pass
 from ..._runtime.checks import DTYPES
-from ..._runtime.extension import has_kernels
-from ..._runtime.interception import has_elementwise_override, has_foreign_mode
+from ..._runtime.extension import has_kernels, kernels
+from ..._runtime.interception import has_foreign_mode
 from ..._runtime.torch_private import OPERATOR_TYPES, is_plain_eager, needs_standard_operators
 from ...functional import gated
 from ...gating import Gating
@@ -34,8 +34,6 @@ class Mode:
 
 def _is_intercepted() -> bool:
     """Whether something is to see, or may change, the operators that the author wrote."""
-    if has_elementwise_override():
-        return True
     return not is_plain_eager() and (needs_standard_operators() or has_foreign_mode())
 
 
@@ -52,7 +50,12 @@ def _is_ordinary(x: Any) -> bool:
 
 def _gains(x: Tensor) -> bool:
     """Without kernels, the author's formula is quicker than ours. A chosen back end is obeyed."""
-    return has_kernels(x.device) or backend.chosen is not None
+    return (x.is_cpu and kernels is not None) or has_kernels(x.device) or backend.chosen is not None
+
+
+def _is_left_alone(module: nn.Module, branch: Branch) -> bool:
+    calls = branch.calls_meanwhile
+    return all(name and is_stock_projection(getattr(module, name)) for name in calls)
 
 
 def _are_alike(gate: Tensor, up: Tensor) -> bool:
@@ -84,42 +87,25 @@ class FusedGate:
     def can_put_off(self, module: nn.Module, index: int, box: list[Any]) -> bool:
         """Whether the steps on an input can wait for the product, and leave the input as it is."""
         branch = self.branches[index]
+        if can_count_holders(box[0]):
+            if is_private(box):
+                return True
+            return not branch.is_overwritten and _is_left_alone(module, branch)
         if not _is_ordinary(box[0]):
             return False
-        if not can_count_holders(box[0]):  # then `hold` copies it
-            producer = branch.producer and getattr(module, branch.producer)
-            return not branch.is_overwritten or is_stock_projection(producer)
-        if not branch.is_overwritten and self._is_left_alone(module, branch):
-            return True
-        return not needs_standard_operators() and is_private(box)
-
-    def _is_left_alone(self, module: nn.Module, branch: Branch) -> bool:
-        return all(
-            name and is_stock_projection(getattr(module, name)) for name in branch.calls_meanwhile
-        )
+        producer = branch.producer and getattr(module, branch.producer)
+        return not branch.is_overwritten or is_stock_projection(producer)  # `hold` copies it
 
     def hold(self, module: nn.Module, index: int, box: list[Any]) -> Any:
         """An input, or a copy if it may change while we need it and the author's code would not."""
-        branch = self.branches[index]
-        if not _is_ordinary(box[0]):
+        branch, counts = self.branches[index], can_count_holders(box[0])
+        if not counts and not _is_ordinary(box[0]):
             return box[0]
-        if not can_count_holders(box[0]):
-            may_change = not self._is_left_alone(module, branch)
-            is_shared = branch.is_read_again
-        else:
-            may_change = False
-            is_shared = branch.is_read_again or (
-                self._only_we_keep(branch, box) and not is_private(box)
-            )
-        return (
-            box[0].clone()
-            if may_change or (is_shared and self._only_we_keep(branch, box))
-            else box[0]
-        )
-
-    def _only_we_keep(self, branch: Branch, box: list[Tensor]) -> bool:
-        is_saved = branch.is_saved and box[0].requires_grad
-        return torch.is_grad_enabled() and not is_saved and not self.only_watch
+        needs_copy = not counts and not _is_left_alone(module, branch)
+        if is_grad_enabled() and not (branch.is_saved and box[0].requires_grad):
+            is_shared = branch.is_read_again or (counts and not is_private(box))
+            needs_copy = needs_copy or (is_shared and not self.only_watch)
+        return box[0].clone() if needs_copy else box[0]
 
     def run(self, module: nn.Module, gate: Any, up: Any = None) -> Tensor:
         if self.layout is None:
