@@ -14,7 +14,7 @@ from ._gate.checks import check_out, check_overlap, checked_operands, is_read_on
 from ._gate.dtensor import is_dtensor, on_shards
 from ._gate.operands import Operands
 from ._runtime import backend
-from ._runtime.checkpointing import as_in_first_pass, mark_fused_route
+from ._runtime.checkpointing import as_in_first_pass
 from ._runtime.extension import kernels
 from ._runtime.operators import are_addressable, drop_none, needs_gradients
 from ._runtime.torch_private import has_saved_tensors_hooks, is_plain_eager
@@ -123,8 +123,6 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
         return torch_form.gated(operands, gating, layout, dim)
     if chosen == "reference":
         return reference_backend.gated(operands, gating, layout, dim)
-    if trains and not is_dynamo_compiling():
-        mark_fused_route()
     if not are_addressable(tensors):
         return torch.ops.glu_ext.gated(*operands, *encode(gating), layout, dim)
     result = native.run_forward(operands, gating, layout, dim)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -101,6 +102,36 @@ def test_patching_between_the_passes_is_harmless_and_unpatching_is_refused():
     glu_ext.unpatch(module)
     with pytest.raises(CheckpointError):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_checkpoint_lets_go_of_its_input_in_the_backward_pass(hooked, recompute):
+    _, patched, _ = twins(MLP(), recompute=recompute)
+    if hooked:
+        looking("up")(patched)
+    x = wide_input().requires_grad_() + 1
+    memory = weakref.ref(x.untyped_storage())
+    loss = checkpoint(patched, x, use_reentrant=False).sum()
+    del x
+    assert memory() is not None
+    loss.backward()
+    assert memory() is None
+
+
+def test_a_gradient_taken_inside_a_checkpoint_repeats_it_no_more_often():
+    def runs_and_gradient(module):
+        def slope(x):
+            runs.append(1)
+            return torch.autograd.grad(module(module(module(x))).sum(), x, create_graph=True)[0]
+
+        runs, x = [], torch.full((2, 8), 0.5, dtype=torch.float64, requires_grad=True)
+        loss = checkpoint(slope, x, use_reentrant=False).square().sum()
+        return torch.autograd.grad(loss, x), len(runs)
+
+    (expected, theirs), (got, ours) = map(runs_and_gradient, twins(MLP())[:2])
+    assert_close(got, expected)
+    assert ours == theirs
 
 
 def count_products(step, make=MLP, **options):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
+from .._runtime.checkpointing import marker
 from .._runtime.extension import has_kernels, kernels, result_or_error
 from .._runtime.operators import (
     as_dense,
@@ -182,7 +183,7 @@ class GatedFunction(torch.autograd.Function):
             and _can_do_without_up(gate, up, as_gating(ctx.gating))
         ):
             up = gate
-        ctx.save_for_backward(gate, up, *others)
+        ctx.save_for_backward(marker(), gate, up, *others)
         ctx.set_materialize_grads(False)
         return result
 
@@ -192,7 +193,7 @@ class GatedFunction(torch.autograd.Function):
         if grad_output is None:
             return None, *[None] * len(needs)
         return None, *gradients(
-            grad_output, needs, ctx.saved_tensors, ctx.gating, ctx.layout, ctx.dim
+            grad_output, needs, ctx.saved_tensors[1:], ctx.gating, ctx.layout, ctx.dim
         )
 
 

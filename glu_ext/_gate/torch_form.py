@@ -153,9 +153,13 @@ def gradients(
     needed: Any = [tensor for tensor, need in zip(operands, needs, strict=True) if need]
     if not has_saved_tensors_hooks():
         return restore_none(torch.func.vjp(of_needed, *needed)[1](grad_output), needs)
-    # torch.func refuses to work under those hooks.
+    # torch.func refuses to work under those hooks. If they are a checkpoint's, this inner pass
+    # would start a repeat of its own, so it keeps its tensors from them.
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with (
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
         needed = [t[...] if t.requires_grad else t.detach().requires_grad_() for t in needed]
         found = torch.autograd.grad(
             of_needed(*needed), needed, grad_output, create_graph=create_graph

@@ -9,15 +9,14 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import checkpoint
 
 from .._runtime import backend
-from .._runtime.autocast import cast
-from .._runtime.checkpointing import as_in_first_pass, mark_fused_route
+from .._runtime.autocast import cast, may_autocast
+from .._runtime.checkpointing import as_in_first_pass, is_repeating
 from .._runtime.extension import kernels
 from .._runtime.interception import are_products_replaced, has_foreign_mode
 from .._runtime.operators import are_addressable, drop_none, needs_gradients
 from .._runtime.torch_private import (
     has_saved_tensors_hooks,
     is_plain_eager,
-    may_autocast,
     needs_standard_operators,
 )
 from ..gating import Gating, as_gating, encode
@@ -81,7 +80,7 @@ def run(layer: Layer, gating: Gating, recompute: bool, cast_to: torch.dtype | No
         return passes.infer(layer, gating)
     # A repeat has the form of its first pass even where kernels can't be called just now.
     steps = native if are_addressable(tensors_of(layer)) and not are_products_replaced() else plain
-    return graph.train(steps, layer, gating, form is Form.FUSED_RECOMPUTED, mark_fused_route())
+    return graph.train(steps, layer, gating, form is Form.FUSED_RECOMPUTED, is_repeating())
 
 
 def _run_plain(gating: Gating, *fields: Any) -> Tensor:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._runtime.checkpointing import marker
 from .._runtime.operators import as_dense
 from .._runtime.torch_private import bare_apply, is_gradient_wanted
 from ..gating import Gating
@@ -135,7 +136,7 @@ class DownFunction(torch.autograd.Function):
         gating: Gating,
         compute: Any,
     ) -> Tensor:
-        ctx.save_for_backward(gate, up, w_down)
+        ctx.save_for_backward(marker(), gate, up, w_down)
         ctx.layout, ctx.gating = layout, gating
         ctx.set_materialize_grads(False)
         return compute()
@@ -144,7 +145,7 @@ class DownFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Any, ...]:
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        gate, up, w_down = ctx.saved_tensors
+        _, gate, up, w_down = ctx.saved_tensors
         grad_output = as_dense(grad_output)
         need_gate, need_weight, need_up, need_bias, *_ = _wanted(ctx, 3)
         d_gate, d_up, d_weight, d_bias = passes.down_backward(
@@ -177,7 +178,7 @@ class RecomputedFunction(torch.autograd.Function):
         gating: Gating,
         compute: Any,
     ) -> Tensor:
-        ctx.save_for_backward(x, w_gate, w_up, w_down, b_gate, b_up)
+        ctx.save_for_backward(marker(), x, w_gate, w_up, w_down, b_gate, b_up)
         ctx.layout, ctx.gating = layout, gating
         ctx.set_materialize_grads(False)
         return compute()
@@ -186,7 +187,7 @@ class RecomputedFunction(torch.autograd.Function):
     def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Any, ...]:
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        layer = Layer(*ctx.saved_tensors)._replace(layout=ctx.layout)
+        layer = Layer(*ctx.saved_tensors[1:])._replace(layout=ctx.layout)
         grad_output = as_dense(grad_output)
         need_x, need_w_gate, need_w_down, need_w_up, *need_biases = _wanted(ctx, 4)[:7]
         needs = need_x, need_w_gate, need_w_up, need_w_down, *need_biases

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.autocast import may_autocast
 from .._runtime.extension import kernels, result_or_error
-from .._runtime.torch_private import may_autocast
 from ..gating import Gating
 from . import onednn
 from .layer import Layer

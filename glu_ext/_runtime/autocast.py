@@ -3,9 +3,14 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 
 from .torch_private import constant_when_compiled, is_plain_eager
+
+
+def may_autocast() -> bool:
+    """Whether autocast is on for any device that has kernels."""
+    return is_autocast_enabled("cpu") or is_autocast_enabled("cuda")
 
 
 @constant_when_compiled  # which some releases of Dynamo can't trace

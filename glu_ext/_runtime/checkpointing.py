@@ -5,7 +5,6 @@ alone. Routes save different tensors, and a hook or a mode may be on in one pass
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -18,15 +17,13 @@ from .torch_private import UnknownCheckpoint, checkpoint_in_progress
 _Route = TypeVar("_Route")
 
 
-@dataclass
-class _FirstPass:
-    # By the identity of the function or the module that chose them.
-    routes: dict[int, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    markers: list[Tensor] = field(default_factory=list)
-
-
-_first_passes: WeakKeyDictionary[Any, _FirstPass] = WeakKeyDictionary()
+# For each checkpoint, the routes by the identity of the function or module that chose them.
+_first_passes: WeakKeyDictionary[Any, dict[int, list[Any]]] = WeakKeyDictionary()
+# For each repeat, how many of those it has taken.
 _replayed: WeakKeyDictionary[Any, Counter[int]] = WeakKeyDictionary()
+
+with torch.inference_mode(False):
+    _MARKER = torch.empty(0, 1, 0, device="cpu")
 
 
 def as_in_first_pass(chooser: object, route: _Route, unfused: _Route) -> _Route:
@@ -44,7 +41,7 @@ def as_in_first_pass(chooser: object, route: _Route, unfused: _Route) -> _Route:
         return route
     checkpoint, repeat = found
     key = id(chooser)
-    routes = _first_passes.setdefault(checkpoint, _FirstPass()).routes[key]
+    routes = _first_passes.setdefault(checkpoint, defaultdict(list))[key]
     if repeat is None:
         routes.append(route)
         return route
@@ -53,17 +50,19 @@ def as_in_first_pass(chooser: object, route: _Route, unfused: _Route) -> _Route:
     return routes[replayed[key] - 1] if replayed[key] <= len(routes) else unfused
 
 
-def mark_fused_route() -> bool:
-    """Call it before a fused route saves its tensors. Returns whether this is a repeat.
-
-    It saves a tensor of a shape that no model has. If the repeat then runs other code altogether,
-    as after `unpatch`, the checkpoint raises an error where it might have mixed tensors up.
-    """
+def is_repeating() -> bool:
+    """For a fused route, which is never taken in a checkpoint that is unknown."""
     found = checkpoint_in_progress()
-    if found is None:
-        return False
-    checkpoint, repeat = found
-    marker = torch.empty((0, 1, 0), device="cpu", requires_grad=True).sin()
-    if repeat is None:  # a saved tensor is compared only while its node lives
-        _first_passes.setdefault(checkpoint, _FirstPass()).markers.append(marker)
-    return repeat is not None
+    return found is not None and found[1] is not None
+
+
+def marker() -> Tensor | None:
+    """For a fused node to save: in a checkpoint, a tensor of a shape that no model has.
+
+    If the repeat runs other code altogether, as after `unpatch`, the checkpoint then raises an
+    error where it might have mixed tensors up.
+    """
+    try:
+        return None if checkpoint_in_progress() is None else _MARKER
+    except UnknownCheckpoint:
+        return None

@@ -17,7 +17,10 @@ from .torch_private import (
     has_python_kernel,
 )
 
-_DISPATCH_KEYS = ("", "CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+_DISPATCH_KEYS = (
+    *("", "Autograd", "CompositeImplicitAutograd", "CompositeExplicitAutograd"),
+    *(f"{layer}{device}" for layer in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")),
+)
 # None, if it had been replaced before this import.
 _STOCK_LINEAR = F.linear if isinstance(F.linear, BuiltinFunctionType) else None
 
@@ -27,7 +30,7 @@ def kernel_keys(operators: Iterable[str]) -> frozenset[str]:
     return frozenset(f"aten/{name}/{key}" for name in operators for key in _DISPATCH_KEYS)
 
 
-_PRODUCTS = kernel_keys(["mm", "addmm", "matmul", "linear"])
+_PRODUCTS = kernel_keys(["mm", "addmm", "bmm", "matmul", "linear"])
 
 
 @constant_when_compiled

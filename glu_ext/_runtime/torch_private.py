@@ -62,8 +62,8 @@ IS_STATE_KNOWN = not missing
 if not IS_STATE_KNOWN:
     _in_functorch = _yes
 
-_DEFAULT_DEVICE_MODE = _find("torch.utils._device:DeviceContext")
-may_autocast = _find("torch._C:_is_any_autocast_enabled", _yes)
+with torch.device("cpu"):
+    _DEFAULT_DEVICE_MODE = next(map(type, reversed(_function_modes())), None)
 without_dispatch_modes = _find(
     "torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext
 )
