@@ -393,6 +393,11 @@ class ConvolvedThenTransposed(Convolved):
         return F.silu(self.gate(x).transpose(1, 2)) * self.up(x).transpose(1, 2)
 
 
+class ConvolvedThenReshaped(Convolved):
+    def forward(self, x):
+        return F.silu(self.gate(x).unsqueeze(-1)) * self.up(x).unsqueeze(-1)
+
+
 class ProjectedThenTransposed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -412,7 +417,9 @@ def watch_many_lengths(module, call):
     return stats
 
 
-@pytest.mark.parametrize("kind", [Convolved, ConvolvedThenTransposed, ProjectedThenTransposed])
+@pytest.mark.parametrize(
+    "kind", [Convolved, ConvolvedThenTransposed, ConvolvedThenReshaped, ProjectedThenTransposed]
+)
 def test_channels_that_are_not_last(kind):
     stats = watch_many_lengths(module := kind(), module)
     assert stats.dead == 0.5

@@ -5,6 +5,7 @@ import copy
 import inspect
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -30,27 +31,22 @@ def test_the_type_does_what_the_class_does(monkeypatch, kind):
     assert type(own()) is kind
     monkeypatch.setattr(own, "shared", 5, raising=False)
     assert stock.shared == 5
-    assert inspect.getsource(own) == inspect.getsource(kind)
+    for reading in (inspect.getsource, inspect.signature):
+        assert reading(own) == reading(kind)
+    assert pickle.loads(pickle.dumps(own)) is kind
 
 
 class Parent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mlp = ScaledByClass()
+        self.mlp = MLP()
 
     def forward(self, x):
-        return self.mlp(x) * (3 if type(self.mlp) == ScaledByClass else 1)  # noqa: E721
+        factor = 3 if type(self.mlp) == MLP else 1  # noqa: E721
+        return self.mlp(x) * factor * {MLP: 2}[type(self.mlp)]
 
 
-class ScaledByClass(MLP):
-    def scale(self):
-        return {ScaledByClass: 2}[type(self)]
-
-    def forward(self, x):
-        return self.down(self.act(self.gate(x)) * self.up(x)) * self.scale()
-
-
-def test_a_parent_and_a_helper_that_go_by_the_type():
+def test_a_parent_that_goes_by_the_type():
     assert compare(*twins(Parent())[:2]) == ["mlp"]
 
 
@@ -77,7 +73,51 @@ class IsItsType(Base):
         return 3 if type(self) is IsItsType else 1
 
 
-@pytest.mark.parametrize("kind", [SuperOfClass, SuperOfType, IsItsType])
+class InATable(Base):
+    def scale(self):
+        return {InATable: 3}[type(self)]
+
+
+class InAClassMethod(Base):
+    @classmethod
+    def scale(cls):
+        return 3 if cls is InAClassMethod else 1
+
+
+class HarmlessUses(Base):
+    factor = 3
+
+    def scale(self):
+        return type(self).factor + isinstance(self, type(self))
+
+    def is_like(self, other):
+        return type(other) is type(self)
+
+
+def test_harmless_uses_of_the_type_are_patched():
+    assert compare(*twins(HarmlessUses())[:2]) == ["mlp"]
+
+
+@pytest.mark.parametrize("home", [type, lambda _: Base])
+def test_a_forward_that_is_wrapped_after_patching(monkeypatch, home):
+    stock, patched, _ = twins(Base())
+    x, inner = torch.ones(2, 8, dtype=torch.float64), type(patched).forward
+    expected = 2 * stock(x)
+    with monkeypatch.context() as patching:
+        patching.setattr(home(patched), "forward", lambda self, x: 2 * inner(self, x))
+        torch.testing.assert_close(patched(x), expected)
+        assert Base.forward.__name__ == "<lambda>"
+    assert compare(stock, patched) == ["mlp"]
+
+
+def test_mocking_a_method_through_the_type():
+    stock, patched, _ = twins(HarmlessUses())
+    with mock.patch.object(type(patched), "scale", lambda self: 7):
+        assert stock.scale() == patched.scale() == 7
+    assert stock.scale() == patched.scale() == 4
+
+
+@pytest.mark.parametrize("kind", [SuperOfClass, SuperOfType, IsItsType, InATable, InAClassMethod])
 def test_a_method_that_needs_the_exact_type_is_left_alone(kind):
     stock, patched, report = twins(kind())
     assert "its scale depends on the module's exact class" in report.skipped[""]
@@ -121,11 +161,10 @@ def test_a_class_that_says_how_it_is_copied(kind, duplicate):
 def test_loading_with_weights_only():
     stock, patched, _ = twins(nn.Sequential(MLP(), Packed()))
     torch.save(patched, buffer := io.BytesIO())
-    allowed = torch.serialization.get_safe_globals()
     with torch.serialization.safe_globals(list({type(module) for module in stock.modules()})):
         loaded = torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     assert compare(stock, loaded) == ["mlp", "mlp"]
-    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+    assert "MLP" not in str(torch.serialization.get_safe_globals())
     with (
         torch.serialization.safe_globals([nn.Sequential, nn.Linear, nn.SiLU, Packed]),
         pytest.raises(pickle.UnpicklingError, match="MLP"),
@@ -162,6 +201,7 @@ def test_tools_that_read_a_forward_find_the_authors():
     _, patched, _ = twins(Packed())
     for reading in (inspect.getsource, inspect.getmodule, lambda f: inspect.getsource(f.__code__)):
         assert reading(patched.forward) == reading(Packed.forward)
+    assert inspect.getfullargspec(patched.forward).args == ["self", "x"]
     assert patched.forward.__globals__ is Packed.forward.__globals__
 
 

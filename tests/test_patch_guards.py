@@ -293,8 +293,10 @@ def counting(function):
         signature = inspect.signature(function)
         facts = function.__annotations__["x"], signature.return_annotation, function.__qualname__
         self.facts = (*facts, function.__doc__, list(signature.parameters))
+        wrapper.runs += 1
         return function.scale * function(self, *args)
 
+    wrapper.runs = 0
     return wrapper
 
 
@@ -312,6 +314,7 @@ def test_a_decorator_that_reads_its_function(monkeypatch):
     before = inner.calls
     assert compare(stock, patched) == ["mlp"]
     assert (patched.facts, inner.calls) == (stock.facts, before + 2)
+    assert patched.forward.runs == stock.forward.runs
 
 
 def registered(function):

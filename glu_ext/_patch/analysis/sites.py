@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
 from ...gating import Gating
 from ..source.flatten import is_lookup
-from .guards import Guard, can_be_idle
+from .guards import can_be_idle
 from .identify import GATE, UP, identify, marks_of, saved_branches
-from .meaning import Known
+from .regions import (
+    Branch,
+    Refusal,
+    Region,
+    branch_of,
+    check_order,
+    is_constant,
+    is_private_to,
+    region_of,
+    result_of,
+)
 from .steps import Block, Kind, Method, Step, Value
 from .terms import Term, substitute, walk
 
@@ -21,51 +31,8 @@ from .terms import Term, substitute, walk
 _DETOUR = 3
 # How many values back from a product its gate and up are looked for. The longest gate has 20.
 _REACH = 32
-_TRANSPOSITIONS = ("transpose", "permute", "movedim", "swapaxes", "t", "T", "mT")
-
-
-class Refusal(Exception):
-    """Says why something that looks like a gate stays as it is."""
-
-
-@dataclass
-class Region:
-    """``members`` compute ``output`` from ``inputs``, within statements ``first`` to ``last``."""
-
-    inputs: Sequence[Value]
-    members: list[Step]
-    output: Value
-    first: int
-    last: int
-    steps: list[Step]  # all those of the statements
-    branch_guards: dict[int, list[Guard]]  # by position
-
-    @property
-    def guards(self) -> list[Guard]:
-        """What is taken for granted, in an order in which each can be tested after the last."""
-        return self.guards_from(0, lambda step: step.guards)
-
-    def guards_from(self, start: int, guards_of: Callable[[Step], list[Guard]]) -> list[Guard]:
-        """Those that concern ``steps[start:]``."""
-        first = self.steps[start - 1].position + 1 if start else self.first
-        by_position = {
-            at: list(self.branch_guards.get(at, ())) for at in range(first, self.last + 1)
-        }
-        for step in self.steps[start:]:
-            if step.kind is Kind.UNDERSTOOD:
-                by_position.setdefault(step.position, []).extend(guards_of(step))
-        return list(dict.fromkeys(guard for at in sorted(by_position) for guard in by_position[at]))
-
-
-@dataclass(frozen=True)
-class Branch:
-    """What could tell that an input of the gate is read later than it was, or is kept."""
-
-    producer: str | None  # the child that it is the result of
-    calls_meanwhile: tuple[str | None, ...]  # the children called while its steps are put off
-    is_overwritten: bool  # the author's statements work in place
-    is_saved: bool  # they keep it for the backward pass, as the fused gate does
-    is_read_again: bool  # by other statements of the method
+_TRANSPOSITIONS = {"transpose", "permute", "movedim", "swapaxes", "t", "T", "mT"}
+_RESHAPINGS = {"flatten", "unflatten", "squeeze", "unsqueeze", "view", "reshape"}
 
 
 @dataclass
@@ -109,19 +76,10 @@ def find_sites(method: Method) -> tuple[list[Site], list[str]]:
     return sites, reasons
 
 
-def is_constant(step: Step) -> bool:
-    values = step.writes.values()
-    return step.kind is Kind.UNDERSTOOD and all(isinstance(v.meaning, Known) for v in values)
-
-
-def _result(step: Step) -> Value:
-    return next(iter(step.writes.values()))
-
-
 def _is_product(step: Step) -> bool:
     if step.kind is not Kind.UNDERSTOOD or len(step.writes) != 1:
         return False
-    term = _result(step).meaning
+    term = result_of(step).meaning
     return (
         isinstance(term, Term)
         and term.operation == "mul"
@@ -233,7 +191,7 @@ def _gate_site(
     method: Method, block: Block, inputs: Sequence[Value], members: list[Step]
 ) -> Site | None:
     """None if this is some other product than an MLP's gate."""
-    output: Any = _result(members[-1]).meaning
+    output: Any = result_of(members[-1]).meaning
     readings = list(_readings(inputs, output))
     lines = _branches(inputs) if len(inputs) == 2 else [list(inputs)]
     if not readings or not (lines or _is_only_a_gate(method, members)):
@@ -250,15 +208,15 @@ def _gate_site(
     activated = [each for each in found if each[-1].activation != "identity"]
     if activated or (found and fresh):
         reading, formula, gating = (activated or found)[0]
-        region = _region(method, block, reading.inputs, members)
-        _check_order(method, block, region, lines or [])
+        region = region_of(method, block, reading.inputs, members)
+        check_order(method, block, region, lines or [])
         if any(step.in_place for step in members) and not (
-            fresh and all(_is_private(method, block, region, value) for value in inputs)
+            fresh and all(is_private_to(method, block, region, value) for value in inputs)
         ):
             raise Refusal("the gate overwrites a tensor that may be used elsewhere")
         saved = [any(saved_branches(formula))] if reading.layout else saved_branches(formula)
         branches = tuple(
-            _branch(method, block, region, value, is_saved)
+            branch_of(method, block, region, value, is_saved)
             for value, is_saved in zip(reading.inputs, saved, strict=True)
         )
         channel_dim = reading.dim if reading.layout else _channel_dim(reading.inputs[0])
@@ -274,87 +232,18 @@ def _gate_site(
     return None
 
 
-def calls_module(step: Step) -> bool:
-    return step.kind in (Kind.MODULE, Kind.PROJECTION)
-
-
-def _branch(method: Method, block: Block, region: Region, value: Value, is_saved: bool) -> Branch:
-    first_use = next(step for step in region.members if value in step.reads.values())
-    meanwhile = region.steps[region.steps.index(first_use) : region.steps.index(region.members[-1])]
-    return Branch(
-        producer=value.step.child if value.step else None,
-        calls_meanwhile=tuple(step.child for step in meanwhile if calls_module(step)),
-        is_overwritten=any(step.in_place for step in region.members),
-        is_saved=is_saved,
-        is_read_again=_escapes(method, block, region, value),
-    )
-
-
 def _channel_dim(gate: Value) -> int | None:
     """Where the projection that made ``gate`` has put its channels."""
-    is_transposed = False
+    methods: set[Any] = set()
     for step in (value.step for value in _ancestry(gate) if value.step):
+        if step.spatial_dims and methods & _TRANSPOSITIONS:
+            return -1
         if step.spatial_dims:
-            return -1 if is_transposed else -1 - step.spatial_dims
+            return 1 if methods & _RESHAPINGS else -1 - step.spatial_dims
         if step.kind is Kind.PROJECTION:
             break
-        is_transposed |= any(
-            getattr(p, "attr", None) in _TRANSPOSITIONS for p in ast.walk(step.node)
-        )
-    return None if is_transposed else -1
-
-
-def _region(method: Method, block: Block, inputs: Sequence[Value], members: list[Step]) -> Region:
-    first, last = members[0].position, members[-1].position
-    steps = [step for step in block.steps if first <= step.position <= last]
-    region = Region(inputs, members, _result(members[-1]), first, last, steps, block.branch_guards)
-    for step in members[:-1]:
-        for value in () if is_constant(step) else step.writes.values():
-            if _escapes(method, block, region, value):
-                raise Refusal("a value from the middle of its gate is used elsewhere")
-    return region
-
-
-def _escapes(method: Method, block: Block, region: Region, value: Value) -> bool:
-    """Whether anything but the region's members may read ``value``."""
-    if value.name in method.function.__code__.co_cellvars:  # an inner function can see it
-        return True
-    if not set(value.users) <= set(region.members):
-        return True
-    if block.may_be_cut_short and method.is_read_elsewhere(block, value.name):
-        return True
-    later = [step for step in region.steps if step.writes.get(value.name, value) is not value]
-    start = block.steps.index(value.step) if value.step in block.steps else -1
-    if any(block.steps.index(step) > start for step in later):
-        return False  # its variable has been given another value by the region's end
-    return method.is_read_after(block, region.last, value.name)
-
-
-def _is_private(method: Method, block: Block, region: Region, value: Value) -> bool:
-    """Whether only the region can ever see its input ``value``, whichever way an `if` goes."""
-    return (
-        value.step in block.steps
-        and not any(value.step.position <= at < region.first for at in block.branch_guards)
-        and not _escapes(method, block, region, value)
-    )
-
-
-def _check_order(method: Method, block: Block, region: Region, lines: list[list[Value]]) -> None:
-    """The gate's first steps will now wait for its last: nothing in between may notice."""
-    started = False
-    own = {value.step for line in lines for value in line}
-    for step in region.steps[: region.steps.index(region.members[-1])]:
-        if step in region.members:
-            started = started or not is_constant(step)
-            continue
-        # A module might overwrite its input, so it must be on its own way to the product.
-        if (
-            step.kind is Kind.BARRIER
-            or step.in_place
-            or (started and calls_module(step) and step not in own)
-        ):
-            line = f"line {step.node.lineno}"
-            raise Refusal(f"{line} runs in the middle of its gate, and could affect it")
+        methods |= {getattr(part, "attr", None) for part in ast.walk(step.node)}
+    return None if methods & _TRANSPOSITIONS else -1
 
 
 def _widen(method: Method, site: Site, taken: int) -> None:
@@ -375,17 +264,17 @@ def _widen(method: Method, site: Site, taken: int) -> None:
         if len(value.users) != 1 or len(value.users[0].writes) != 1:
             return
         (step,) = value.users
-        renames = step.kind is Kind.UNDERSTOOD and _result(step).meaning == value.meaning
+        renames = step.kind is Kind.UNDERSTOOD and result_of(step).meaning == value.meaning
         if step.child and can_be_idle(getattr(method.module, step.child)):
             between.append(step.child)
         elif not (renames or (step.child and step.kind is Kind.PROJECTION)):
             return
         tail.append(step)
-        value = _result(step)
+        value = result_of(step)
     chosen = {*projections, *gate.members, *tail}
     x: Any = projections[0].source
     try:
-        region = _region(method, block, [x], [step for step in block.steps if step in chosen])
+        region = region_of(method, block, [x], [step for step in block.steps if step in chosen])
     except Refusal:
         return
     before = region.steps[: region.steps.index(tail[-1])]

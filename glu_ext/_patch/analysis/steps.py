@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -156,9 +156,10 @@ class Method:
                 self.reader.guards = []
                 with suppress(Opaque):
                     context = self.reader.read(item.context_expr.func, self._scope(dict(values)))
-            if not isinstance(context, Known) or not str(
-                getattr(context.value, "__module__", "")
-            ).startswith("torch."):
+            maker = context.value if isinstance(context, Known) else None
+            if maker is not nullcontext and not str(getattr(maker, "__module__", "")).startswith(
+                "torch."
+            ):
                 return True
         return False
 

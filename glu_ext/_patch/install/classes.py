@@ -7,25 +7,29 @@ would then run on the weights of the module that it was copied from.
 from __future__ import annotations
 
 import ast
+import copyreg
 import functools
 import inspect
-import re
+import operator
+import threading
 from collections.abc import Iterable, Mapping
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from ..._runtime.torch_private import constant_when_compiled
 from ..source.decorators import layers_of
-from ..source.functions import PREFIX, body_of, build, parse_at
+from ..source.functions import PREFIX, build, parse_at
 
 PLAN = "_glu_ext_plan"  # the attribute of an overlay that holds its plan
 _BASE = "_glu_ext_base"
+_REPLACED = "_glu_ext_replaced"  # what the base had under each name that was set through it
 _set_type = vars(object)["__class__"].__set__
-_overrides: WeakSet[FunctionType] = WeakSet()
+_overrides: WeakKeyDictionary[Any, FunctionType] = WeakKeyDictionary()  # to their originals
 
 
 def _base_of(kind: Any) -> Any:
@@ -50,17 +54,25 @@ class _OverlayType(type):
             return _base_of(cls)(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
+    @property
+    def __signature__(cls) -> inspect.Signature | None:
+        return inspect.signature(_base_of(cls)) if _BASE in vars(cls) else None
+
     def __setattr__(cls, name: str, value: Any) -> None:
-        if _BASE in vars(cls) and name not in vars(cls):
-            setattr(_base_of(cls), name, value)
-        else:
-            super().__setattr__(name, value)
+        if _BASE not in vars(cls):
+            return super().__setattr__(name, value)
+        base = _base_of(cls)
+        if name in vars(base):
+            vars(cls)[_REPLACED].setdefault(name, vars(base)[name])
+        setattr(base, name, _original(value))
 
     def __delattr__(cls, name: str) -> None:
-        if _BASE in vars(cls) and name not in vars(cls):
-            delattr(_base_of(cls), name)
-        else:
+        if _BASE not in vars(cls):
             super().__delattr__(name)
+        elif name in vars(cls)[_REPLACED]:  # `unittest.mock` undoes its change in this way
+            setattr(_base_of(cls), name, vars(cls)[_REPLACED].pop(name))
+        else:
+            delattr(_base_of(cls), name)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         if _BASE in vars(cls):
@@ -73,13 +85,19 @@ class _OverlayType(type):
         return super().__subclasscheck__(other)
 
 
+def _reduce_class(kind: type) -> Any:
+    return (operator.getitem, ([_base_of(kind)], 0)) if _BASE in vars(kind) else kind.__qualname__
+
+
 @functools.cache
 def _overlay_type(metaclass: type) -> type:
-    if issubclass(_OverlayType, metaclass):
-        return _OverlayType
     if issubclass(metaclass, _OverlayType):
         return metaclass
-    return type(metaclass.__name__, (_OverlayType, metaclass), {})
+    combined: type = _OverlayType
+    if metaclass is not type:
+        combined = type(metaclass.__name__, (_OverlayType, metaclass), {})
+    copyreg.pickle(combined, _reduce_class)
+    return combined
 
 
 class _Unannounced:
@@ -104,7 +122,9 @@ def _visible_class(module: nn.Module) -> type:
 def overlay(base: type, members: Mapping[str, Any], on_new_class: Any) -> Any:
     """Its instances' ``__class__`` is ``base``, and setting that calls ``on_new_class``."""
     visible = property(_visible_class, on_new_class)
-    kind = subclass(base, {**members, "__class__": visible}, _overlay_type(type(base)))
+    kind = subclass(
+        base, {**members, "__class__": visible, _REPLACED: {}}, _overlay_type(type(base))
+    )
     type.__setattr__(kind, _BASE, base)  # last, so that a metaclass has set up the overlay itself
     return kind
 
@@ -115,6 +135,7 @@ def overriding(base: type, name: str, fused: FunctionType) -> FunctionType:
     To `inspect` it has the original's source and globals.
     """
     original = getattr(base, name)
+    replaced_calls: set[tuple[int, int]] = set()
     layers = layers_of(original)
     codes = [(function, function.__code__) for function in layers]
     defaults = [(f, f.__defaults__, f.__kwdefaults__) for f in layers]
@@ -125,9 +146,22 @@ def overriding(base: type, name: str, fused: FunctionType) -> FunctionType:
             f.__defaults__ is given and f.__kwdefaults__ is named for f, given, named in defaults
         )
 
+    def run_replacement(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """The class's new method may wrap this one, which it took for the original."""
+        call = id(module), threading.get_ident()
+        if call in replaced_calls:
+            return original(module, *args, **kwargs)
+        replaced_calls.add(call)
+        try:
+            return getattr(base, name)(module, *args, **kwargs)
+        finally:
+            replaced_calls.remove(call)
+
     def choose(module: nn.Module) -> Any:
         current = getattr(base, name)
-        if current is not original or not hasattr(type(module), PLAN):
+        if current is not original:
+            return current if is_dynamo_compiling() else run_replacement
+        if not hasattr(type(module), PLAN):
             return current
         for function, code in codes:  # IPython's autoreload changes it in place
             if function.__code__ is not code:
@@ -138,8 +172,12 @@ def overriding(base: type, name: str, fused: FunctionType) -> FunctionType:
     place = ast.Pass(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
     body = parse_at(f"return {PREFIX}choose(self)(self, *args, **kwargs)", place)
     method = build("self, /, *args, **kwargs", body, original, {f"{PREFIX}choose": choose})
-    _overrides.add(method)
+    _overrides[method] = original
     functools.update_wrapper(method, original)
+    if len(layers) > 1:  # a decorator may keep state in its wrapper's attributes
+        method.__dict__ = original.__dict__
+    else:
+        vars(method)["__signature__"] = inspect.signature(original)  # for `getfullargspec`
     return method
 
 
@@ -154,8 +192,7 @@ def without_patch(kind: type) -> type:
 
 
 def _original(function: Any) -> Any:
-    is_override = isinstance(function, FunctionType) and function in _overrides
-    return function.__wrapped__ if is_override else function
+    return _overrides.get(function, function) if isinstance(function, FunctionType) else function
 
 
 def _kept_methods(module: nn.Module, name: str) -> list[str]:
@@ -179,38 +216,7 @@ def set_class(module: nn.Module, kind: type, methods: Iterable[str] = ()) -> Non
     kept = {key: name for name in methods for key in _kept_methods(module, name)}
     _set_type(module, kind)
     for key, name in kept.items():
-        if getattr(kind, name, None) in _overrides or vars(module)[key].__func__ in _overrides:
-            vars(module)[key] = MethodType(getattr(kind, name), module)
-
-
-def method_that_needs_exact_type(kind: type, rewritten: Iterable[str]) -> str | None:
-    """The name of a method that could tell an overlay from ``kind``, if there is one.
-
-    In a rewritten method, any use of its own class but for the name counts. ``self.__class__``
-    counts too, as it is the overlay in compiled code.
-    """
-    for owner in kind.__mro__[: kind.__mro__.index(nn.Module)]:
-        for name, member in vars(owner).items():
-            function = member.fget if isinstance(member, property) else member
-            if name != "__init__" and isinstance(function, FunctionType):
-                code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-                if _needs_exact_type(code, name in rewritten):
-                    return name
-    return None
-
-
-@functools.lru_cache(maxsize=4096)
-def _needs_exact_type(code: CodeType, is_rewritten: bool) -> bool:
-    if not {"type", "__class__"} & set(code.co_names) or not code.co_argcount:
-        return False
-    body = body_of(code)
-    if body is None:
-        return "super" in code.co_names
-    name = code.co_varnames[0]
-    own = rf"(\btype\({name}\)|\b{name}\.__class__\b)"
-    pattern = (
-        rf"{own}(?!\.__(qual)?name__)"
-        if is_rewritten
-        else rf"(super\(| is | is not ){own}|{own} is "
-    )
-    return re.search(pattern, "\n".join(map(ast.unparse, body))) is not None
+        function = getattr(kind, name, None)
+        if function not in _overrides:
+            function = _original(vars(module)[key].__func__)
+        vars(module)[key] = MethodType(function, module)  # type: ignore[arg-type]

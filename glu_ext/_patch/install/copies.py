@@ -18,7 +18,7 @@ def _blank(base: Any, recompute: bool | None) -> nn.Module:
     """An empty module that patches itself once it has its state."""
     if not (isinstance(base, type) and issubclass(base, nn.Module)):
         raise TypeError(f"a patched module's class must be a torch.nn.Module, got {base!r}")
-    module = object.__new__(base)
+    module = base.__new__(base)
     return module if recompute is None else _patched_once_it_has_state(module, recompute)
 
 

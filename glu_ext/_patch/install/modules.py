@@ -20,6 +20,7 @@ from ..analysis.steps import Method
 from ..source.decorators import layers_of, redecorated, would_notice_a_copy
 from ..source.flatten import flat_body
 from . import classes
+from .exact_type import method_that_needs_exact_type
 from .probe import gate_agrees, mlp_agrees
 from .rewrite import Fusion, rewrite, signature_of
 from .runtime import Mode
@@ -101,7 +102,7 @@ def find(module: nn.Module) -> _Findings:
         found.reasons += reasons
         if sites and classes.is_bypassed(module, name):
             found.reasons.insert(0, f"its {name} has been replaced on the instance")
-        elif sites and (culprit := classes.method_that_needs_exact_type(kind, [name])):
+        elif sites and (culprit := method_that_needs_exact_type(kind, name)):
             found.reasons.insert(0, f"its {culprit} depends on the module's exact class")
         elif sites and any(map(would_notice_a_copy, wrappers)):
             found.reasons.insert(0, f"a decorator of its {name} may depend on the exact function")

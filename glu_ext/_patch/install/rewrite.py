@@ -29,7 +29,8 @@ from typing import Any
 from torch import Tensor
 
 from ..analysis.guards import Guard, Name, expression_of, is_stock_operation, path_of
-from ..analysis.sites import Region, Site, calls_module, is_constant
+from ..analysis.regions import Region, calls_module, is_constant
+from ..analysis.sites import Site
 from ..analysis.steps import Method, Step, Value
 from ..analysis.terms import Term, evaluate
 from ..source.flatten import (

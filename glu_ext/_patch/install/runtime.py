@@ -22,7 +22,7 @@ from ...gating import Gating
 from ...nn import _watch
 from ...nn._projections import fused_mlp, plain_weights
 from ..analysis.guards import is_idle
-from ..analysis.sites import Branch
+from ..analysis.regions import Branch
 from .privacy import can_count_holders, is_private, is_stock_projection
 
 

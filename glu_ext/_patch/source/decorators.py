@@ -7,8 +7,11 @@ from types import CellType, FunctionType
 
 from .functions import body_of, closure_of
 
-# These go by the identity or the code of their first argument.
-_TELL_A_COPY = {"id", "hash", "get", "setdefault", "pop", "index", "add", "getsource"}
+# These get as much from a copy of a function as from the function.
+_SATISFIED_BY_A_COPY = {
+    *("signature", "getfullargspec", "get_type_hints", "get_annotations", "getdoc"),
+    *("getattr", "hasattr", "setattr", "callable", "partial"),
+}
 _METADATA = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 
 
@@ -30,21 +33,19 @@ def layers_of(function: FunctionType) -> list[FunctionType]:
 
 
 def would_notice_a_copy(wrapper: FunctionType) -> bool:
-    """Whether ``wrapper`` compares the function inside it, looks it up or reads its code."""
-    telling: list[ast.expr] = []
-    for statement in body_of(wrapper.__code__) or ():
-        for node in ast.walk(statement):
-            match node:
-                case ast.Attribute(owner, "__code__" | "__closure__"):
-                    telling.append(owner)
-                case ast.Compare(left, _, others):
-                    telling += [left, *others]
-                case ast.Subscript(_, key):
-                    telling += getattr(key, "elts", [key])
-                case ast.Call(ast.Name(name) | ast.Attribute(_, name), [first, *_]):
-                    telling += [first] if name in _TELL_A_COPY else []
+    """Whether ``wrapper`` may do more with the function inside it than run it and read about it."""
+    nodes = [node for statement in body_of(wrapper.__code__) or () for node in ast.walk(statement)]
+    harmless: list[ast.expr] = []
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and node.attr not in ("__code__", "__closure__"):
+            harmless.append(node.value)
+        elif isinstance(node, ast.Call):
+            # As a first argument it may be a key, unless the arguments to run it on follow.
+            is_run = any(isinstance(a, ast.Starred) or ast.unparse(a) == "self" for a in node.args)
+            is_read = ast.unparse(node.func).rpartition(".")[2] in _SATISFIED_BY_A_COPY
+            harmless += [node.func, *(node.args if is_run or is_read else node.args[1:])]
     variable = _wrapped_variable(wrapper)
-    return any(isinstance(node, ast.Name) and node.id == variable for node in telling)
+    return any(isinstance(n, ast.Name) and n.id == variable and n not in harmless for n in nodes)
 
 
 def redecorated(function: FunctionType, core: FunctionType) -> FunctionType:
