@@ -20,7 +20,7 @@ _LEAST_SIDE = 256
 # Sizes for each doubling of the tokens, so that padding adds a sixteenth on average.
 _SIZES_PER_OCTAVE = 8
 # The sizes are at least this far apart, and counts below it are not padded.
-_LEAST_STEP = 16
+_LEAST_STEP = 8
 # With fewer columns, a padded copy takes too long beside the product. `mm` gets the odd rows.
 _FEW_COLUMNS = 128
 
@@ -80,6 +80,13 @@ def product(a: Tensor, b: Tensor, addend: Tensor | None, *, sums_tokens: bool = 
     height = even_share(m, max(2 * _LEAST_SIDE, _LARGE_PANEL // max(padded_k, width)))
     if not sums_tokens:
         height = padded_count(height)
+    if m <= height and n <= width:  # one panel, with no slices to make
+        left_factor = _as_operand(a, padded_m, padded_k, either_order=False)
+        whole = onednn_linear(left_factor, _as_operand(b, padded_k, n, either_order=True).t())
+        whole = whole[:m] if padded_m > m else whole
+        if accumulates:
+            return addend.add_(whole)  # type: ignore[union-attr]
+        return (whole if addend is None else whole.add_(addend)).to(a.dtype, copy=padded_m > m)
     out = addend if accumulates else kernels.new_matrix(a, m, n)
     assert out is not None
 
