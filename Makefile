@@ -12,9 +12,9 @@ demo: build
 	$(BIN)/python examples/demo.py
 	$(BIN)/python -m glu_ext --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-# Idle threads must not spin while the other process needs their core.
+# Two processes of one thread each. The tests of threading set their own, which must not spin.
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 -m "not slow and not large"
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 -m "not slow and not large"
 
 # The quick tests, and then those that compile, start processes, download models or run long.
 test-all: test
