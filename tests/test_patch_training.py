@@ -207,6 +207,7 @@ def test_only_the_gradients_that_are_asked_for_are_computed(wanted, products):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its pipeline frees nodes written in Python")
 def test_a_zero_bubble_pipelines_backward():
     from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.traceback import get_current_meta
 
 from .._runtime.checks import check_tensor
 from .._runtime.extension import kernels
@@ -80,10 +81,15 @@ def _forward_fake(layer: Layer, gating: Gating, keep: bool) -> list[Tensor]:
     return [result, *(x.new_empty((tokens, weight.shape[0])) for weight in kept)]
 
 
+def _is_in_compiled_checkpoint() -> bool:
+    """It is a dispatch mode, or without a policy in PyTorch 2.10, a tag on the graph's node."""
+    return bool(dispatch_modes()) or "recompute" in get_current_meta()
+
+
 def _forward_differentiable(layer: Layer, gating: Gating, keep: bool) -> list[Tensor]:
-    # A checkpoint in compiled code is a dispatch mode. Its policy knows products as `aten.mm`, and
-    # with separate operators the compiler repeats only those that the backward pass needs.
-    if not is_transformed(layer) and not dispatch_modes():
+    # A checkpoint's policy knows products as `aten.mm`, and with separate operators the compiler
+    # repeats only those that the backward pass needs.
+    if not is_transformed(layer) and not _is_in_compiled_checkpoint():
         return list(_traced(*layer, gating, keep))
     gate, up, hidden = plain.hidden(layer.x, layer, gating)
     kept = drop_none([gate, up]) if keep else []
