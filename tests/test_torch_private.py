@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from glu_ext._runtime import torch_private as private
+from glu_ext._runtime.interception import has_product_override
 from glu_ext._runtime.operators import are_addressable
 
 
@@ -86,6 +87,11 @@ def test_onednn_takes_weights_in_either_order():
 
 def test_this_pytorch_has_every_name():
     assert private.used and not private.missing
+
+
+def test_this_pytorch_overrides_no_product_itself():
+    """That would pass for a user's override, and turn the fused layer off."""
+    assert not has_product_override()
 
 
 def test_a_checkpoints_repeat_is_told_from_its_first_pass():

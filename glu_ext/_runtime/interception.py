@@ -30,7 +30,8 @@ def kernel_keys(operators: Iterable[str]) -> frozenset[str]:
     return frozenset(f"aten/{name}/{key}" for name in operators for key in _DISPATCH_KEYS)
 
 
-_PRODUCTS = kernel_keys(["mm", "addmm", "bmm", "matmul", "linear"])
+# Not `bmm`, for which PyTorch itself registers a kernel in this way from 2.14 on.
+_PRODUCTS = kernel_keys(["mm", "addmm", "matmul", "linear"])
 
 
 @constant_when_compiled
