@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from types import CodeType, MethodType
 from typing import Any
@@ -27,8 +28,11 @@ def code_if_from(function: Any, home: Any) -> CodeType | None:
     return code if code and code.co_filename == home.__file__ else None
 
 
-# Some programs add LoRA by replacing ``nn.Linear.forward`` itself.
-_LINEAR_CODE = code_if_from(nn.Linear.forward, nn.modules.linear)
+# The layers whose work is taken as known. Some programs add LoRA by replacing a `forward` itself.
+_STOCK_FORWARDS: dict[type, CodeType | None] = {
+    kind: code_if_from(kind.forward, sys.modules[kind.__module__])
+    for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Dropout, nn.Identity)
+}
 _MODULE_CALL = nn.Module.__call__ if code_if_from(nn.Module.__call__, nn.modules.module) else None
 
 
@@ -54,9 +58,15 @@ def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool
     return not has_hooks(module)
 
 
+def is_stock(module: Any, *kinds: type) -> bool:
+    """Whether ``module`` is just one of ``kinds``, and would run PyTorch's own forward alone."""
+    kind = type(module)
+    return kind in kinds and runs_only(module, kind, _STOCK_FORWARDS[kind])
+
+
 def plain_weights(module: Any) -> Weights | None:
     """``(weight, bias)``, if calling ``module`` would do nothing but ``F.linear`` on them."""
-    if not runs_only(module, nn.Linear, _LINEAR_CODE):
+    if not runs_only(module, nn.Linear, _STOCK_FORWARDS[nn.Linear]):
         return None
     parameters, attributes = own_parameters(module), module.__dict__
     if "weight" in attributes or "bias" in attributes or "bias" not in parameters:

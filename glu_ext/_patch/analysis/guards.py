@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._runtime.interception import kernel_keys
 from ..._runtime.torch_private import constant_when_compiled, has_python_kernel
-from ...nn._projections import code_if_from, runs_only
+from ...nn._projections import is_stock
 
 # The ways to an object at run time.
 
@@ -134,10 +134,7 @@ def _reader_of(cell: Any) -> FunctionType:
 # The tests.
 
 _TENSOR_METHODS = {name: getattr(Tensor, name) for name in dir(Tensor)}
-_IDLE_CODES: dict[type, CodeType | None] = {
-    nn.Dropout: code_if_from(nn.Dropout.forward, nn.modules.dropout),
-    nn.Identity: code_if_from(nn.Identity.forward, nn.modules.linear),
-}
+_MAY_BE_IDLE = (nn.Dropout, nn.Identity)
 
 
 def equals(value: Any, expected: Any) -> bool:
@@ -181,14 +178,11 @@ def _is_operator(name: str) -> bool:
 
 
 def can_be_idle(module: Any) -> bool:
-    return type(module) in _IDLE_CODES
+    return type(module) in _MAY_BE_IDLE
 
 
 def is_idle(module: Any) -> bool:
     """Whether calling ``module`` would only hand its input back."""
-    kind = type(module)
-    return (
-        kind in _IDLE_CODES
-        and runs_only(module, kind, _IDLE_CODES[kind])
-        and (kind is nn.Identity or not module.training or module.p == 0)
-    )
+    if not is_stock(module, *_MAY_BE_IDLE):
+        return False
+    return type(module) is nn.Identity or not module.training or module.p == 0

@@ -9,21 +9,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..._runtime.torch_private import PLAIN_TYPES, count_holders
-from ...nn._projections import code_if_from, runs_only
-
-_PROJECTION_CODES: dict[Any, Any] = {
-    nn.Linear: code_if_from(nn.Linear.forward, nn.modules.linear),
-    **{
-        kind: code_if_from(kind.forward, nn.modules.conv)
-        for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    },
-}
+from ...nn._projections import is_stock
 
 
 def is_stock_projection(module: Any) -> bool:
     """Whether calling ``module`` would make a new tensor, and neither keep nor change any."""
-    kind = type(module)
-    return kind in _PROJECTION_CODES and runs_only(module, kind, _PROJECTION_CODES[kind])
+    return is_stock(module, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def can_count_holders(tensor: Any) -> bool:
