@@ -1,7 +1,6 @@
 """What the tests of the gate share: inputs, and the comparison with the reference."""
 
 from contextlib import contextmanager
-from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -149,11 +148,24 @@ def allocated_bytes(function):
 
 
 def _running_bytes(function):
+    """Older blocks don't count: the collector may free other tests' garbage at any moment."""
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         function()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return list(accumulate((event.nbytes() for event in events), initial=0))
+    events = _allocations(profile.kineto_results.experimental_event_tree())
+    live, totals = {}, [0]
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+        if size > 0:
+            live[address] = size
+        totals.append(totals[-1] + (size if size > 0 else -live.pop(address, 0)))
+    return totals
+
+
+def _allocations(events):
+    for event in events:
+        if event.name == "[memory]":
+            yield event
+        yield from _allocations(event.children)
 
 
 def saved_storages(function):
