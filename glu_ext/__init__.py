@@ -22,7 +22,7 @@ from .functional import (
     swiglu,
 )
 from .gating import Gating
-from .mlp import gated_mlp
+from .mlp import gated_mlp, linear
 
 __all__ = [
     "Gating",
@@ -35,6 +35,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "glu",
+    "linear",
     "monitor",
     "nn",
     "patch",

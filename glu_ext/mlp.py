@@ -1,12 +1,15 @@
-"""`gated_mlp`: the whole feed-forward layer."""
+"""`gated_mlp`, the whole feed-forward layer, and `linear`, the product that it is made of."""
 
 from torch import Tensor
 
 from ._mlp.checks import check_layer
 from ._mlp.dispatch import run, run_if_ordinary
 from ._mlp.layer import Layer
+from ._mlp.linear import linear
 from ._runtime.autocast import autocast_dtype
 from .gating import Gating, as_gating
+
+__all__ = ["gated_mlp", "linear"]
 
 
 def gated_mlp(
