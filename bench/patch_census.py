@@ -135,6 +135,8 @@ def guess_argument(name: str, config: Any) -> Any:
         return copy.deepcopy(config)
     if "act" in name.split("_") or "activation" in name:
         return "silu"
+    if "limit" in name:
+        return 7.0
     return size_for(name) or (WIDTH if re.search("size|dim", name) else int(name.startswith("num")))
 
 

@@ -20,7 +20,7 @@ transformers = pytest.importorskip("transformers")
 # These models do their norms, softmax and loss in float32 whatever their dtype.
 TOLERANCE = 2e-5
 ROUTES = dict.fromkeys(CONFIGS, frozenset({"mlp"}))
-ROUTES |= {name: {"gate"} for name in ("t5", "mixtral", "qwen3_moe", "gpt_oss")}
+ROUTES |= {name: {"gate"} for name in ("mixtral", "qwen3_moe", "gpt_oss")}
 ROUTES |= {name: {"gate", "mlp"} for name in ("deepseek_v3", "llama4_text")}
 
 
@@ -37,7 +37,8 @@ def test_tiny_model(device, name):
     assert len(report.patched) == {"deepseek_v3": 3, "llama4_text": 4}.get(name, 2)
     for training in (False, True):
         stock.train(training), patched.train(training)
-        assert set(agree(stock, patched, 1e-4)) == ROUTES[name]
+        drops_out = training and name == "t5"
+        assert set(agree(stock, patched, 1e-4)) == ({"gate"} if drops_out else ROUTES[name])
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])

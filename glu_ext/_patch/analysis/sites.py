@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ...gating import Gating
 from ..source.flatten import is_lookup
+from .casts import Cast, cast_by
 from .guards import can_be_idle
 from .identify import GATE, UP, identify, marks_of, saved_branches
 from .regions import (
@@ -47,6 +48,7 @@ class Site:
     channel_dim: int | None  # None for the innermost in memory
     mlp: Region | None = None
     parts: tuple[Any, ...] = ()  # the names of the MLP's gate, up, those between, and down
+    casts: Sequence[Cast] = ()  # within the MLP
 
     @property
     def outer(self) -> Region:
@@ -249,7 +251,10 @@ def _channel_dim(gate: Value) -> int | None:
 def _widen(method: Method, site: Site, taken: int) -> None:
     """Extend ``site`` to the whole MLP, if there is one that nothing else looks into."""
     block, gate = site.block, site.gate
-    projections = [value.step for value in gate.inputs if value.step in block.steps and value.step]
+    casts = [cast for value in gate.inputs if value.step and (cast := cast_by(value.step))]
+    uncast = {cast.result: cast.source for cast in casts}
+    projected = [uncast.get(value, value) for value in gate.inputs]
+    projections = [value.step for value in projected if value.step in block.steps and value.step]
     if (
         len(projections) != len(gate.inputs)
         or not all(step.kind is Kind.PROJECTION and step.child for step in projections)
@@ -260,10 +265,17 @@ def _widen(method: Method, site: Site, taken: int) -> None:
         return
     tail: list[Step] = []
     between, value = [], gate.output
+    is_widened = any(cast.like is None for cast in casts)
     while not (tail and tail[-1].kind is Kind.PROJECTION):
-        if len(value.users) != 1 or len(value.users[0].writes) != 1:
+        if len(value.users) != 1:
             return
         (step,) = value.users
+        if (cast := cast_by(step)) and cast.source is value:
+            casts.append(cast)
+            value, is_widened = cast.result, cast.like is None
+            continue
+        if len(step.writes) != 1:
+            return
         renames = step.kind is Kind.UNDERSTOOD and result_of(step).meaning == value.meaning
         if step.child and can_be_idle(getattr(method.module, step.child)):
             between.append(step.child)
@@ -271,8 +283,14 @@ def _widen(method: Method, site: Site, taken: int) -> None:
             return
         tail.append(step)
         value = result_of(step)
-    chosen = {*projections, *gate.members, *tail}
     x: Any = projections[0].source
+    # A cast may go to float32 or to the MLP's own dtype, and the last has to come back to that.
+    own = [x, *projected, f"{method.self_name}.{tail[-1].child}.weight"]
+    if is_widened or any(cast.like not in (None, *own) for cast in casts):
+        return
+    chosen = {*projections, *gate.members, *tail, *(step for cast in casts for step in cast.steps)}
+    if not chosen <= set(block.steps):  # a dtype was read in an outer block
+        return
     try:
         region = region_of(method, block, [x], [step for step in block.steps if step in chosen])
     except Refusal:
@@ -286,5 +304,5 @@ def _widen(method: Method, site: Site, taken: int) -> None:
         and not any(step.in_place for step in tail)
         and all(step in chosen or is_constant(step) for step in before)
     ):
-        site.mlp = region
+        site.mlp, site.casts = region, casts
         site.parts = (names[0], names[1] if len(names) == 3 else None, tuple(between), names[-1])

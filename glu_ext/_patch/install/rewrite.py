@@ -28,6 +28,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..analysis.casts import Cast
 from ..analysis.guards import Guard, Name, expression_of, is_stock_operation, path_of
 from ..analysis.regions import Region, calls_module, is_constant
 from ..analysis.sites import Site
@@ -118,9 +119,17 @@ class _Writer:
             return Fusion(guards_hold, site.marks, gate, None, None)
         gate_name, up_name, between, down_name = site.parts
         mlp = FusedMLP(
-            site.gating, site.layout, gate_name, up_name, between, down_name, mode.recompute
+            site.gating,
+            site.layout,
+            gate_name,
+            up_name,
+            between,
+            down_name,
+            mode.recompute,
+            has_casts=bool(site.casts),
         )
-        return Fusion(guards_hold, site.marks, gate, mlp, _replay(self.method, site.mlp))
+        written_mlp = _replay(self.method, site.mlp, site.casts)
+        return Fusion(guards_hold, site.marks, gate, mlp, written_mlp)
 
     def block(self, flat: list[Any], found: list[tuple[Site, Fusion]]) -> list[ast.stmt]:
         """The flattened statements with their sites fused, or where there is none, as they were."""
@@ -266,16 +275,21 @@ def _branch(test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], step: 
     return replaced(placed_at(ast.If(test, [], []), step.node), body=body, orelse=orelse)
 
 
-def _replay(method: Method, region: Region) -> FunctionType:
-    """The members alone, as a function of the module and the inputs."""
+def _replay(method: Method, region: Region, casts: Sequence[Cast] = ()) -> FunctionType:
+    """The members alone, less ``casts``, as a function of the module and the inputs."""
     names: dict[Value, str] = {}
+    uncast = {cast.result: cast.source for cast in casts}
 
     def name_of(value: Value) -> str:
+        if value in uncast:
+            return name_of(uncast[value])
         return names.setdefault(value, f"{PREFIX}v{len(names)}")
 
     signature = [method.self_name, *map(name_of, region.inputs)]
     body = []
     for step in region.members:
+        if any(step in cast.steps for cast in casts):
+            continue
         node = copy.deepcopy(replaced(step.node, origin=None))
         if isinstance(node, ast.AugAssign):
             before, after = (name_of(v[step.node.target.id]) for v in (step.reads, step.writes))

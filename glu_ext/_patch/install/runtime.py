@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from ..._gate.dtensor import is_dtensor
 from ..._runtime import backend
+from ..._runtime.autocast import autocast_dtype
 from ..._runtime.checkpointing import as_in_first_pass
 from ..._runtime.checks import DTYPES
 from ..._runtime.extension import has_kernels, kernels
@@ -21,7 +22,7 @@ from ...functional import gated
 from ...gating import Gating
 from ...nn import _watch
 from ...nn._projections import fused_mlp, plain_weights
-from ..analysis.guards import is_idle
+from ..analysis.guards import is_idle, is_stock_operation
 from ..analysis.regions import Branch
 from .privacy import can_count_holders, is_private, is_stock_projection
 
@@ -51,6 +52,29 @@ def _is_ordinary(x: Any) -> bool:
 def _gains(x: Tensor) -> bool:
     """Without kernels, the author's formula is quicker than ours. A chosen back end is obeyed."""
     return (x.is_cpu and kernels is not None) or has_kernels(x.device) or backend.chosen is not None
+
+
+def can_fuse_mlp(x: Any, recompute: bool) -> bool:
+    """Whether a whole MLP may be fused on this input, as far as the input and PyTorch go."""
+    return _is_ordinary(x) and (recompute or _gains(x)) and not _is_intercepted()
+
+
+def are_fusable(projections: Iterable[Any]) -> bool:
+    """Whether an MLP's projections are plain and of one dtype. A packed one's up is None."""
+    found = [plain_weights(part) for part in projections if part is not None]
+    return all(found) and len({weights[0].dtype for weights in found if weights}) == 1
+
+
+def _casts_only_round(x: Tensor, down: Any) -> bool:
+    """Whether the dtypes of ``x`` and of the down projection hold all that the products give."""
+    weights, cast_to = plain_weights(down), autocast_dtype(x)
+    harmless = (x.dtype,) if cast_to is None else (cast_to, torch.float32)
+    return (
+        weights is not None
+        and x.dtype in harmless
+        and weights[0].dtype in harmless
+        and is_stock_operation("_to_copy", "to", "float")
+    )
 
 
 def _is_left_alone(module: nn.Module, branch: Branch) -> bool:
@@ -141,6 +165,7 @@ class FusedMLP:
     between: tuple[str, ...]
     down: str
     recompute: bool
+    has_casts: bool
 
     def projections(self, module: Any) -> tuple[Any, Any, Any]:
         up = None if self.up is None else getattr(module, self.up)
@@ -151,17 +176,15 @@ class FusedMLP:
 
     def is_whole(self, module: nn.Module) -> bool:
         """Whether, as the module stands, none of its parts has to be called."""
-        projections = [part for part in self.projections(module) if part is not None]
-        return self.has_idle_middle(module) and all(map(plain_weights, projections))
+        return self.has_idle_middle(module) and are_fusable(self.projections(module))
 
     def run(self, module: nn.Module, guards_hold: bool, x: Any) -> Tensor | None:
         """The MLP's output, or None, with nothing done, if it can't be fused just now."""
         allowed = (
             guards_hold
-            and _is_ordinary(x)
-            and (self.recompute or _gains(x))
-            and not _is_intercepted()
+            and can_fuse_mlp(x, self.recompute)
             and (not self.between or self.has_idle_middle(module))
+            and (not self.has_casts or _casts_only_round(x, getattr(module, self.down)))
         )
         return self.fuse(module, x, allowed)
 
