@@ -2,12 +2,14 @@
 
 import copy
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import glu_ext
+from glu_ext._patch.install import runtime
 from glu_ext.nn import _watch
 
 
@@ -56,6 +58,20 @@ def routes():
         yield seen
     finally:
         _watch.watchers[:] = [watcher for watcher in _watch.watchers if watcher is not seen]
+
+
+@contextmanager
+def linear_calls(model):
+    """For each call of `glu_ext.linear` by a patched module, the name of the weight's owner."""
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    names = []
+
+    def spy(x, weight, bias):
+        names.append(next((name for name, m in linears.items() if m.weight is weight), None))
+        return glu_ext.linear(x, weight, bias)
+
+    with mock.patch.object(runtime, "linear", spy):
+        yield names
 
 
 def twins(module, **options):

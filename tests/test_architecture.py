@@ -9,8 +9,8 @@ import glu_ext
 
 PACKAGE = Path(glu_ext.__file__).parent
 # Each may import those before it.
-LAYERS = ["reference", "gating", "_runtime", "_gate", "functional", "_mlp", "mlp", "nn", "_patch"]
-LAYERS += ["diagnostics", "_measure"]
+LAYERS = ["reference", "gating", "_runtime", "_gate", "functional", "_mlp", "mlp", "nn"]
+LAYERS += ["integrations", "_patch", "diagnostics", "_measure"]
 
 
 def imports():

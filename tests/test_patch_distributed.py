@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import two_ranks
-from patching import assert_close, routes
+from patching import assert_close, linear_calls, routes
 from torch import nn
 
 import glu_ext
@@ -62,6 +62,7 @@ SCHEMES = {
     "tensor_parallel_dtensors": (lambda model, mesh: tensor_parallel(model, mesh, False), "gate"),
 }
 SUBJECTS = ["patched_before", "patched_after", "recompute", "module", "module_recompute"]
+SUBJECTS += ["linears"]
 CASES = list(itertools.product(SCHEMES, SUBJECTS))
 
 
@@ -102,16 +103,17 @@ def check(mesh, scheme, subject):
         model = container(*layers).double()
         model.load_state_dict(stock.state_dict())
     elif subject != "patched_after":
-        glu_ext.patch(model, recompute=recompute)
+        glu_ext.patch(model, recompute=recompute, linears=subject == "linears")
     stock, model = spread(stock, mesh), spread(model, mesh)
     if subject == "patched_after":
         assert len(glu_ext.patch(model).patched) == 2
     torch.manual_seed(0 if scheme.startswith("tensor") else dist.get_rank())
     x = torch.randn(6, 8, dtype=torch.float64)
     expected = train(stock, x)
-    with routes() as seen:
+    with routes() as seen, linear_calls(model) as calls:
         got = train(model, x)
     assert set(seen) == {route}
+    assert bool(calls) == (subject == "linears" and route == "gate")
     assert_close(got[0], expected[0])
     assert expected[1], "the profiler should see the collectives"
     assert got[1:] == expected[1:], (got[1:], expected[1:])

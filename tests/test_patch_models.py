@@ -130,7 +130,7 @@ def test_diffusers(activation):
     attention = pytest.importorskip("diffusers.models.attention")
     stock, patched, report = twins(attention.FeedForward(8, activation_fn=activation))
     assert (report.patched, report.skipped) == (["net.0"], {})
-    assert compare(stock, patched) == ["gate"]
+    assert compare(stock, patched) == ["mlp"]
 
 
 def test_one_of_two_llamas():

@@ -15,7 +15,7 @@ from .._gate.operands import Operands, branches
 from .._mlp import native, plain
 from .._mlp.layer import Layer, as_rows
 from .._patch.apply import watched
-from .._patch.install.modules import plan_of
+from .._patch.install.modules import has_fused_gate
 from .._runtime.autocast import autocast_dtype
 from .._runtime.extension import has_kernels
 from .._runtime.torch_private import PLAIN_TYPES, needs_standard_operators, without_dispatch_modes
@@ -42,7 +42,7 @@ def monitor(model: nn.Module) -> Iterator[Diagnostics]:
         layers = {
             name: module
             for name, module in model.named_modules()
-            if isinstance(module, (Gate, GatedMLP)) or plan_of(module)
+            if isinstance(module, (Gate, GatedMLP)) or has_fused_gate(module)
         }
         if not layers:
             raise ValueError(

@@ -34,6 +34,20 @@ _STOCK_FORWARDS: dict[type, CodeType | None] = {
     for kind in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Dropout, nn.Identity)
 }
 _MODULE_CALL = nn.Module.__call__ if code_if_from(nn.Module.__call__, nn.modules.module) else None
+# The class that `patch` gives to an `nn.Linear` holds itself under this name.
+PATCHED_LINEAR = "_glu_ext_patched_linear"
+
+
+def _class_of(module: Any) -> Any:
+    """An `nn.Linear` is still one if `patch` has only put `linear` in the place of ``F.linear``."""
+    kind = type(module)
+    return nn.Linear if getattr(kind, PATCHED_LINEAR, None) is kind else kind
+
+
+def has_linear_forward(kind: type[nn.Module]) -> bool:
+    """Whether the forward of ``kind`` is that of `nn.Linear`, as PyTorch wrote it."""
+    code = _STOCK_FORWARDS[nn.Linear]
+    return code is not None and getattr(kind.forward, "__code__", None) is code
 
 
 def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool:
@@ -42,7 +56,10 @@ def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool
     Hooks, adapters and offloading come and go during a model's life, so ask on every call.
     """
     # A parametrization changes the class.
-    if type(module) is not kind or kind.__call__ is not _MODULE_CALL:
+    own_class: Any = type(module)
+    if own_class is not kind and _class_of(module) is not kind:
+        return False
+    if kind.__call__ is not _MODULE_CALL:
         return False
     if code is None or getattr(kind.forward, "__code__", None) is not code:
         return False
@@ -52,7 +69,7 @@ def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool
         if (
             type(own) is not MethodType
             or own.__self__ is not module
-            or own.__func__ is not kind.forward
+            or own.__func__ is not own_class.forward
         ):
             return False
     return not has_hooks(module)
@@ -60,7 +77,7 @@ def runs_only(module: Any, kind: type[nn.Module], code: CodeType | None) -> bool
 
 def is_stock(module: Any, *kinds: type) -> bool:
     """Whether ``module`` is just one of ``kinds``, and would run PyTorch's own forward alone."""
-    kind = type(module)
+    kind = _class_of(module)
     return kind in kinds and runs_only(module, kind, _STOCK_FORWARDS[kind])
 
 

@@ -253,11 +253,13 @@ def _widen(method: Method, site: Site, taken: int) -> None:
     block, gate = site.block, site.gate
     casts = [cast for value in gate.inputs if value.step and (cast := cast_by(value.step))]
     uncast = {cast.result: cast.source for cast in casts}
-    projected = [uncast.get(value, value) for value in gate.inputs]
+    sources = [uncast.get(value, value) for value in gate.inputs]
+    aliases = [v for source in sources for v in _ancestry(source) if v.meaning == source.meaning]
+    projected = filter(_is_projected, aliases)
     projections = [value.step for value in projected if value.step in block.steps and value.step]
     if (
         len(projections) != len(gate.inputs)
-        or not all(step.kind is Kind.PROJECTION and step.child for step in projections)
+        or not all(step.child for step in projections)
         or len({step.source for step in projections}) != 1
         or site.layout == "interleaved"
         or site.dim != -1
@@ -285,10 +287,11 @@ def _widen(method: Method, site: Site, taken: int) -> None:
         value = result_of(step)
     x: Any = projections[0].source
     # A cast may go to float32 or to the MLP's own dtype, and the last has to come back to that.
-    own = [x, *projected, f"{method.self_name}.{tail[-1].child}.weight"]
+    own = [x, *aliases, f"{method.self_name}.{tail[-1].child}.weight"]
     if is_widened or any(cast.like not in (None, *own) for cast in casts):
         return
-    chosen = {*projections, *gate.members, *tail, *(step for cast in casts for step in cast.steps)}
+    chosen = {*gate.members, *tail, *(value.step for value in aliases)}
+    chosen |= {step for cast in casts for step in cast.steps}
     if not chosen <= set(block.steps):  # a dtype was read in an outer block
         return
     try:

@@ -12,7 +12,7 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -129,7 +129,7 @@ def overlay(base: type, members: Mapping[str, Any], on_new_class: Any) -> Any:
     return kind
 
 
-def overriding(base: type, name: str, fused: FunctionType) -> FunctionType:
+def overriding(base: type, name: str, fused: Callable[..., Any]) -> FunctionType:
     """A method that runs ``fused``, until the module is unpatched or the original is changed.
 
     To `inspect` it has the original's source and globals.
@@ -142,9 +142,10 @@ def overriding(base: type, name: str, fused: FunctionType) -> FunctionType:
 
     @constant_when_compiled  # Dynamo can't tell whether two tuples are the same object
     def has_same_defaults() -> bool:
-        return all(
-            f.__defaults__ is given and f.__kwdefaults__ is named for f, given, named in defaults
-        )
+        for function, given, named in defaults:  # `all` would take three times as long
+            if function.__defaults__ is not given or function.__kwdefaults__ is not named:
+                return False
+        return True
 
     def run_replacement(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """The class's new method may wrap this one, which it took for the original."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copyreg
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 
+from ...nn._projections import PATCHED_LINEAR, has_linear_forward
 from ..analysis.grid import probing
 from ..analysis.guards import Held
 from ..analysis.meaning import Reader
@@ -21,9 +23,10 @@ from ..source.decorators import layers_of, redecorated, would_notice_a_copy
 from ..source.flatten import flat_body
 from . import classes
 from .exact_type import method_that_needs_exact_type
+from .joined import JoinedMLP, is_written_as, splits_of
 from .probe import gate_agrees, mlp_agrees
 from .rewrite import Fusion, rewrite, signature_of
-from .runtime import Mode
+from .runtime import Mode, linear_forward
 
 # The module in which pickles look for what restores them: see `copies`.
 PICKLED_AS = "glu_ext.patch._install"
@@ -39,7 +42,7 @@ class _Plan:
     # By the method's name.
     fusions: dict[str, list[Fusion]] = field(default_factory=dict)
     originals: dict[str, FunctionType] = field(default_factory=dict)
-    replacements: dict[str, FunctionType] = field(default_factory=dict)
+    replacements: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
 
 # A model's layers share a plan and an overlay wherever their code and constants are the same.
@@ -59,23 +62,74 @@ def plan_of(module: nn.Module) -> _Plan | None:
     return getattr(type(module), classes.PLAN, None)
 
 
+def has_fused_gate(module: nn.Module) -> bool:
+    """Whether ``module`` is patched, and has a gate of its own."""
+    plan = plan_of(module)
+    return plan is not None and bool(plan.fusions)
+
+
 def unpatch_one(module: nn.Module) -> None:
     if plan := plan_of(module):
-        classes.set_class(module, classes.without_patch(type(module)), plan.fusions)
+        classes.set_class(module, classes.without_patch(type(module)), plan.originals)
 
 
 def patch_one(module: nn.Module, mode: Mode, absorbed: set[int]) -> str | None:
     """Patch ``module`` if it is gated. Returns a reason if it seems to be, but stays as it is."""
     try:
+        if mode.is_linear:
+            return _patch_linear(module, mode)
+        if splits_of(module) and not mode.only_watch:
+            _join(module, mode)
+            return None
         found = find(module)
         if not found.sites:
             return _why_not(module, found)
+        if mode.skips_any(module, found.absorbed):
+            return "its activation is to be skipped"
         if not _install(module, found, mode):
             return "the fused form disagreed with it in a numerical probe"
     except Exception as error:  # probing and subclassing run other people's code
         return f"it could not be proved: {type(error).__name__}: {error}"
     absorbed.update(map(id, found.absorbed))
     return None
+
+
+def _patch_linear(module: nn.Module, mode: Mode) -> str | None:
+    if not has_linear_forward(type(module)):
+        return "the forward of nn.Linear has been replaced"
+    if classes.is_bypassed(module, "forward"):
+        return "its forward has been replaced on the instance"
+    _replace_forward(module, mode, linear_forward, key=())
+    return None
+
+
+def _join(parent: nn.Module, mode: Mode) -> None:
+    """If ``parent`` has the down projection of a child that is patched, fuse the two."""
+    base = type(parent)
+    if classes.is_bypassed(parent, "forward") or method_that_needs_exact_type(base, "forward"):
+        return
+    for split in splits_of(parent):
+        parts = split.parts(parent)
+        if parts is None or not (plan := plan_of(parts[0])) or list(plan.fusions) != ["forward"]:
+            continue
+        child, original, fusion = parts[0], plan.originals["forward"], plan.fusions["forward"][0]
+        if (
+            is_written_as(original, split.child)
+            and tuple(branch.producer for branch in fusion.gate.branches) == split.projections
+            and not mode.skips_any(parent, [*child.modules(), *parts[1:3]])
+        ):
+            of_child = type(child), child.__class__, original.__code__, fusion
+            joined = JoinedMLP(split, base.forward, *of_child, mode.recompute)
+            _replace_forward(parent, mode, joined, key=(Held(type(child)),))
+            return
+
+
+def _replace_forward(module: nn.Module, mode: Mode, forward: Any, key: tuple[Any, ...]) -> None:
+    """``key`` tells ``forward`` from others that stand for the same original."""
+    base: Any = type(module)
+    plan = _Plan(mode, originals={"forward": base.forward}, replacements={"forward": forward})
+    plan = _PLANS.setdefault((mode, *_identity_of(base.forward), *key), plan)
+    classes.set_class(module, _overlay(base, plan), plan.originals)
 
 
 def find(module: nn.Module) -> _Findings:
@@ -145,7 +199,7 @@ def _install(module: nn.Module, found: _Findings, mode: Mode) -> bool:
     with probing():
         if not all(_is_proved(module, f) for group in plan.fusions.values() for f in group):
             return False
-    classes.set_class(module, _overlay(base, plan), plan.fusions)
+    classes.set_class(module, _overlay(base, plan), plan.originals)
     return True
 
 
@@ -184,6 +238,8 @@ def _overlay(base: Any, plan: _Plan) -> type:
         if hasattr(base, name):
             members[name] = _patching_its_result(base, name, plan)
     kind = _OVERLAYS[base, plan] = classes.overlay(base, members, on_new_class=_change_class)
+    if base is nn.Linear:
+        type.__setattr__(kind, PATCHED_LINEAR, kind)
     return kind
 
 
@@ -192,7 +248,7 @@ def _change_class(module: nn.Module, kind: type) -> None:
     plan = plan_of(module)
     assert plan is not None
     has_originals = all(getattr(kind, name, None) is f for name, f in plan.originals.items())
-    classes.set_class(module, _overlay(kind, plan) if has_originals else kind, plan.fusions)
+    classes.set_class(module, _overlay(kind, plan) if has_originals else kind, plan.originals)
 
 
 def _patching_its_result(base: Any, name: str, plan: _Plan) -> Any:
@@ -217,15 +273,26 @@ def _reduce(module: nn.Module, base: Any, mode: Mode, protocol: int) -> Any:
         return (build, tuple(arguments), *rest)
     restorers, has_state = sys.modules[PICKLED_AS], bool(rest) and rest[0] is not None
     if build is copyreg.__newobj__ and arguments == [stock] and has_state:  # type: ignore[attr-defined]
-        return (restorers._blank, (stock, mode.recompute), *rest)
-    return (restorers._built, (build, tuple(arguments), mode.recompute, has_state), *rest)
+        return (restorers._blank, (stock, mode.recompute, *mode.stored()), *rest)
+    given = build, tuple(arguments), mode.recompute, has_state, *mode.stored()
+    return (restorers._built, given, *rest)
 
 
-def describe(module: nn.Module) -> str:
+def joined_child(parent: nn.Module) -> nn.Module | None:
+    """The child that is now fused into a whole MLP by ``parent``, if there is one."""
+    plan = plan_of(parent)
+    forward = plan.replacements.get("forward") if plan else None
+    return forward.child_of(parent) if isinstance(forward, JoinedMLP) else None
+
+
+def describe(module: nn.Module, parent: nn.Module | None = None) -> str:
+    """``parent`` is the module that makes a whole MLP of it, if any does."""
     texts = []
     for fusions in getattr(module, classes.PLAN).fusions.values():
         for fusion in fusions:
             extent = "whole MLP" if fusion.mlp and fusion.mlp.is_whole(module) else "gate only"
+            if parent is not None:
+                extent = f"whole MLP with its {type(parent).__name__}"
             layout = f", {fusion.gate.layout}" if fusion.gate.layout else ""
             texts.append(f"{extent}, {fusion.gate.gating}{layout}")
     return "; ".join(dict.fromkeys(texts))

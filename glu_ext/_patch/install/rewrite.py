@@ -118,6 +118,8 @@ class _Writer:
         if site.mlp is None or mode.only_watch:
             return Fusion(guards_hold, site.marks, gate, None, None)
         gate_name, up_name, between, down_name = site.parts
+        if not {gate_name, up_name, *between, down_name}.isdisjoint(mode.skipped):
+            return Fusion(guards_hold, site.marks, gate, None, None)
         mlp = FusedMLP(
             site.gating,
             site.layout,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from ..._gate.dtensor import is_dtensor
+from ..._mlp.linear import linear
 from ..._runtime import backend
 from ..._runtime.autocast import autocast_dtype
 from ..._runtime.checkpointing import as_in_first_pass
@@ -31,6 +32,28 @@ from .privacy import can_count_holders, is_private, is_stock_projection
 class Mode:
     recompute: bool = False
     only_watch: bool = False  # show the gate's tensors to a monitor, and fuse nothing
+    is_linear: bool = False  # the module is an `nn.Linear`, to be run by `linear`
+    skipped: tuple[str, ...] = ()  # the names within the module of those that are to be called
+
+    def stored(self) -> tuple[Any, ...]:
+        """What a pickle holds after ``recompute``, which for most modules is nothing."""
+        return (self.is_linear, self.skipped) if self.is_linear or self.skipped else ()
+
+    @classmethod
+    def restored(
+        cls, recompute: bool, is_linear: bool = False, skipped: tuple[str, ...] = ()
+    ) -> Mode:
+        return cls(recompute, is_linear=is_linear, skipped=skipped)
+
+    def skips_any(self, module: nn.Module, parts: Iterable[Any]) -> bool:
+        named = module.named_modules(remove_duplicate=False) if self.skipped else ()
+        skipped = {id(part) for name, part in named if name in self.skipped}
+        return not skipped.isdisjoint(map(id, parts))
+
+
+def linear_forward(self: nn.Linear, input: Tensor) -> Tensor:
+    """`nn.Linear.forward`, on our kernels."""
+    return linear(input, self.weight, self.bias)
 
 
 def _is_intercepted() -> bool:
