@@ -93,11 +93,14 @@ class FusedCalls:
 
     def __init__(self) -> None:
         self.layers: set[nn.Module] = set()
+        self.whole: set[nn.Module] = set()
 
     def see_gate(self, layer: nn.Module, *_: Any, **__: Any) -> None:
         self.layers.add(layer)
 
-    see_mlp = see_gate
+    def see_mlp(self, layer: nn.Module, *_: Any) -> None:
+        self.layers.add(layer)
+        self.whole.add(layer)
 
 
 def size_for(name: str) -> int | None:
@@ -223,7 +226,7 @@ def examine(module: nn.Module, inputs: list[Any]) -> Iterator[tuple[str, str]]:
             own = [twin, *(m for m in twin.children() if not list(m.parameters()))]
             verdict = f"missed: {report.skipped.get(name, 'not recognised')}"
             if calls.layers.intersection(own):
-                verdict = "whole MLP" if "whole" in report.details.get(name, "") else "gate only"
+                verdict = "whole MLP" if twin in calls.whole else "gate only"
             yield type(part).__name__, verdict
 
 

@@ -60,16 +60,17 @@ def test_they_are_left_alone_by_default():
 
 
 def test_our_kernel_runs_in_place_of_the_librarys():
-    pytest.importorskip("glu_ext._C")
+    kernels = pytest.importorskip("glu_ext._C")
     module, x = nn.Linear(256, 32), torch.randn(1, 256)
     expected = module(x)
     assert str(glu_ext.patch(module, linears=True)).splitlines() == [
         "glu_ext found no gated MLP",
         "  glu_ext.linear runs the model",
     ]
+    before = kernels.launches()
     with torch.no_grad(), recorded() as products:
         torch.testing.assert_close(module(input=x), expected)
-    assert products.routes == ["few_tokens"]
+    assert kernels.launches() > before and "library" not in products.routes
 
 
 def test_structure_is_unchanged_and_unpatch_restores_the_classes():
@@ -284,6 +285,17 @@ def llamas(**changes):
     patched = copy.deepcopy(stock)
     glu_ext.patch(patched, linears=True)
     return stock, patched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_compiled_model_is_one_graph(fresh_compiler, name):
+    stock, patched, _ = twins(tiny(name), linears=True)
+    graphs = []
+    compiled = torch.compile(patched, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    compare(stock, compiled, tolerance=1e-4, use_cache=False, **batch(stock))
+    (graph,) = graphs
+    assert [str(node.target) for node in graph.graph.nodes].count("glu_ext.gated_mlp") == 2
 
 
 def test_tied_head_is_saved_and_resized(tmp_path):

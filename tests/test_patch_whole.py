@@ -137,6 +137,13 @@ def test_t5_generates_the_same_with_whole_mlps():
     assert torch.equal(*found) and set(seen) == {"mlp"}
 
 
+def test_dense_layers_of_gemma3n_are_whole():
+    models = pytest.importorskip("transformers.models.gemma3n.modeling_gemma3n")
+    config = models.Gemma3nTextConfig(hidden_size=8, intermediate_size=16)
+    layers = nn.Sequential(*(models.Gemma3nTextMLP(config, index) for index in (0, -1)))
+    assert compare(*twins(layers)[:2]) == ["gate", "mlp"]
+
+
 def feed_forward(activation="geglu", **options):
     attention = pytest.importorskip("diffusers.models.attention")
     return attention.FeedForward(8, activation_fn=activation, **options)
