@@ -41,7 +41,10 @@ X86_ISAS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf
 ISAS = {"portable": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
 PER_ISA = [*sorted(map(str, Path("csrc/cpu").glob("*/*.cpp"))), "csrc/cpu/table.cpp"]
 COMPILED_ONCE = sorted(
-    str(path) for name in ("core", "python") for path in Path("csrc", name).glob("*.cpp")
+    str(path)
+    for name in ("core", "cpu", "operators", "python")
+    for path in Path("csrc", name).glob("*.cpp")
+    if str(path) not in PER_ISA
 )
 # A cubin also runs on the later cards of its major version.
 DEFAULT_ARCHS = ["80", "90", "100", "120"]
@@ -117,7 +120,7 @@ def find_cutlass() -> Path | None:
 def cpu_extension() -> tuple[Extension, list[Batch]]:
     extension = Extension(
         "glu_ext._C",
-        [*COMPILED_ONCE, "csrc/cpu/launch.cpp"],
+        COMPILED_ONCE,
         include_dirs=[pybind11.get_include(), *cpp_extension.include_paths()],
         library_dirs=cpp_extension.library_paths(),
         libraries=["torch_cpu"],

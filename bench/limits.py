@@ -1,4 +1,4 @@
-"""What the CPU can do at best: several ways to read memory, and to multiply matrices."""
+"""What the CPU can do at best: its read bandwidth, and its instructions' peak rate."""
 
 from __future__ import annotations
 
@@ -11,23 +11,21 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+import glu_ext
 from glu_ext._measure.timing import Call
 
 from .race import Builders
-from .tools import randn
-
-_GEMM_SIZE = 2048
-GEMM_FLOPS = 2 * _GEMM_SIZE**3
 
 
 @cache
-def _reader() -> ctypes.CDLL:
+def _built(name: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("read.c"), f"{folder}/read.so"
+        source, library = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
         flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        if glu_ext.build_info().cpu_isa == "avx2":
+            flags.append("-mno-avx512f")
         subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
         return ctypes.CDLL(library)
 
@@ -36,7 +34,9 @@ def _read_loop(tensors: Sequence[Tensor], streams: int) -> Call:
     count = len(tensors)
     pointers = (ctypes.c_void_p * count)(*(tensor.data_ptr() for tensor in tensors))
     lengths = (ctypes.c_size_t * count)(*(tensor.nbytes for tensor in tensors))
-    return partial(_reader().read_all, pointers, lengths, count, streams, torch.get_num_threads())
+    return partial(
+        _built("read").read_all, pointers, lengths, count, streams, torch.get_num_threads()
+    )
 
 
 def read_ways(tensors: Sequence[Tensor]) -> Builders:
@@ -48,25 +48,7 @@ def read_ways(tensors: Sequence[Tensor]) -> Builders:
     }
 
 
-def _gemm(dtype: str, way: str) -> Call:
-    x, weight = (randn((_GEMM_SIZE, _GEMM_SIZE), dtype, "cpu") for _ in range(2))
-    if way == "linear":
-        return partial(F.linear, x, weight)
-    if way == "onednn_packed":
-        weight = torch.ops.mkldnn._reorder_linear_weight(weight, _GEMM_SIZE)
-    return partial(torch.ops.mkldnn._linear_pointwise, x, weight, None, "none", [], "")
-
-
-def gemm_ways(dtype: str) -> Builders:
-    """Calls that each do `GEMM_FLOPS`. A 16-bit product may also be done in float32."""
-    library = torch.backends.mkldnn.is_available()
-    in_library = {
-        "fp32": library,
-        "bf16": library and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        "fp16": library and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }
-    return {
-        f"gemm:{way}_{name}": partial(_gemm, name, way)
-        for name in dict.fromkeys([dtype, "fp32"])
-        for way in (["linear", "onednn", "onednn_packed"] if in_library[name] else ["linear"])
-    }
+def peak(dtype: str, operations: float) -> Builders:
+    """A call that does as many operations in registers alone."""
+    arguments = ctypes.c_double(operations), dtype == "bf16", torch.get_num_threads()
+    return {"peak": lambda: partial(_built("peak").multiply, *arguments)}

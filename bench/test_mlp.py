@@ -17,7 +17,7 @@ from glu_ext._measure.baseline import Function, eager_mlp, step
 from glu_ext._measure.timing import Call
 
 from . import peers
-from .limits import GEMM_FLOPS, gemm_ways, read_ways
+from .limits import peak, read_ways
 from .race import Builders, Race
 from .tools import (
     DEVICES,
@@ -152,11 +152,9 @@ def test_cpu_training(race: Race, layer: str, dtype: str, tokens: int, mode: str
     # Without a library GEMM, eager's float16 backward takes minutes on the larger cases.
     if dtype != "fp16" or case.flops < (2e10 if race.full else 2e9):
         builders["eager"] = lambda: case.training(eager_mlp("silu"))
-    gemms = gemm_ways(dtype) if tokens == 2048 else {}
-    scale = dict.fromkeys(gemms, 3 * case.flops / GEMM_FLOPS)
-    race.time(
-        "cpu training", {**builders, **gemms}, scale=scale, flops=3 * case.flops, **case.facts
-    )
+    if tokens >= 128:
+        builders |= peak(dtype, 3 * case.flops)
+    race.time("cpu training", builders, flops=3 * case.flops, **case.facts)
 
 
 @grid(
@@ -198,14 +196,14 @@ def test_peak(race: Race, device: str, layer: str, dtype: str) -> None:
         randn((8192, sizes(layer)[0]), dtype, device),
     )
 
-    def peak(function: Function) -> int:
+    def most(function: Function) -> int:
         function(x[:64], *weights)  # libraries make their workspaces
         return allocated(device, partial(function, x, *weights))[1]
 
     with torch.no_grad():
         race.count(
             f"{device} mlp peak",
-            lambda: {"ours": peak(glu_ext.gated_mlp), "eager": peak(eager_mlp("silu"))},
+            lambda: {"ours": most(glu_ext.gated_mlp), "eager": most(eager_mlp("silu"))},
         )
 
 

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from ._gate import native, reference_backend, torch_form
+from ._gate import compiled, native, reference_backend, torch_form
 from ._gate.checks import check_out, check_overlap, checked_operands, is_read_only
 from ._gate.dtensor import is_dtensor, on_shards
 from ._gate.operands import Operands
@@ -18,10 +17,7 @@ from ._runtime.checkpointing import as_in_first_pass
 from ._runtime.extension import kernels
 from ._runtime.operators import are_addressable, drop_none, needs_gradients
 from ._runtime.torch_private import has_saved_tensors_hooks, is_plain_eager
-from .gating import Gating, as_gating, encode, gelu_named
-
-# In a compiled graph, Inductor's code is through this many values before an operator has started.
-_TOO_SMALL_FOR_OPERATOR = 4096
+from .gating import Gating, as_gating, gelu_named
 
 
 def gated(
@@ -53,7 +49,14 @@ def gated(
     """
     # A small call is all overhead, so the kernels get the arguments unchecked. They decline
     # whatever is wrong or unusual, and only that takes the long way.
-    if backend.prefers_native and is_plain_eager():
+    if is_dynamo_compiling():
+        # Likewise, each name that Dynamo reads on the way becomes a guard of every call.
+        is_simple = type(gating) is str and type(dim) is int and beta is None and out is None
+        if is_simple and backend.is_usual_when_compiled(gate, up, gate_bias, up_bias, row_scale):
+            return compiled.best_gate(
+                gate, up, gating, [], layout, dim, gate_bias, up_bias, None, row_scale
+            )
+    elif backend.prefers_native and is_plain_eager():
         trains = is_grad_enabled() and kernels.any_requires_grad(
             gate, up, gate_bias, up_bias, beta, row_scale, out
         )
@@ -67,7 +70,7 @@ def gated(
             )
             if result is not None:
                 if trains:
-                    call = (result, gating, layout, dim)
+                    call = result, (gating, layout, dim)
                     if gate_bias is None and up_bias is None and beta is None and row_scale is None:
                         return native.attach_to_graph(call, gate, up)
                     return native.attach_to_graph(
@@ -101,17 +104,6 @@ def _with_beta(gating: Gating, beta: float) -> Gating:
 _cached_with_beta = functools.lru_cache(_with_beta)
 
 
-def _compiler_does_better(tensors: list[Tensor]) -> bool:
-    if not is_dynamo_compiling() or backend.chosen is not None:
-        return False
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    # With no guard, so a dynamic size never causes a second graph.
-    return all(
-        statically_known_true(tensor.numel() <= _TOO_SMALL_FOR_OPERATOR) for tensor in tensors
-    )
-
-
 def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
     tensors = drop_none(operands)
     if any(is_dtensor(tensor) for tensor in tensors):
@@ -119,14 +111,17 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
     chosen, trains = backend.backend_for(tensors), needs_gradients(tensors)
     if trains:
         chosen = as_in_first_pass(gated, chosen, unfused="torch")
-    if chosen == "torch" or _compiler_does_better(tensors):
+    if chosen == "torch":
         return torch_form.gated(operands, gating, layout, dim)
     if chosen == "reference":
         return reference_backend.gated(operands, gating, layout, dim)
     if not are_addressable(tensors):
-        return torch.ops.glu_ext.gated(*operands, *encode(gating), layout, dim)
+        arguments = native.pack(operands, gating, layout, dim)
+        if not is_dynamo_compiling():
+            return native.forward_operator(*arguments)
+        return (compiled.best_gate if backend.chosen is None else compiled.native_gate)(*arguments)
     result = native.run_forward(operands, gating, layout, dim)
-    return native.attach_to_graph((result, gating, layout, dim), *operands) if trains else result
+    return native.attach_to_graph((result, (gating, layout, dim)), *operands) if trains else result
 
 
 def _compute_into(

@@ -10,7 +10,8 @@ from .reference.gating import Gating, as_gating
 __all__ = ["Gating", "as_gating"]
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
-# A schema cannot hold a Gating, so operators take its two names and these numbers, inf for None.
+# A schema cannot hold a Gating, so operators take its activation and these numbers, inf for None,
+# and then 1 if up has a sigmoid. They take no numbers where all are the defaults.
 _NUMBERS = (
     "beta",
     "negative_slope",
@@ -22,7 +23,7 @@ _NUMBERS = (
     "gate_softcap",
     "up_softcap",
 )
-GATING_SCHEMA = "str activation, str up_activation, float[] constants"
+GATING_SCHEMA = "str activation, float[] constants"
 
 
 def gelu_named(approximate: str) -> str:
@@ -32,20 +33,30 @@ def gelu_named(approximate: str) -> str:
     return _GELUS[approximate]
 
 
-def encode(gating: Gating) -> tuple[str, str, list[float]]:
+def _numbers_of(gating: Gating) -> list[float]:
     numbers = [getattr(gating, name) for name in _NUMBERS]
-    return gating.activation, gating.up_activation, [math.inf if n is None else n for n in numbers]
+    has_sigmoid = gating.up_activation == "sigmoid"
+    return [*(math.inf if n is None else n for n in numbers), float(has_sigmoid)]
 
 
-def decode(activation: str, up_activation: str, constants: Sequence[float]) -> Gating:
-    return _decode(activation, up_activation, *constants)
+_DEFAULTS = _numbers_of(Gating())
+
+
+def encode(gating: Gating) -> tuple[str, list[float]]:
+    numbers = _numbers_of(gating)
+    return gating.activation, [] if numbers == _DEFAULTS else numbers
+
+
+def decode(activation: str, constants: Sequence[float]) -> Gating:
+    return _decode(activation, *constants)
 
 
 @functools.lru_cache
-def _decode(activation: str, up_activation: str, *constants: float) -> Gating:
-    if len(constants) != len(_NUMBERS):
-        raise ValueError(f"constants must hold {', '.join(_NUMBERS)}; got {len(constants)} values")
-    numbers: dict[str, Any] = {
-        name: value for name, value in zip(_NUMBERS, constants, strict=True) if value != math.inf
+def _decode(activation: str, *constants: float) -> Gating:
+    if not constants:
+        return as_gating(activation)
+    *numbers, has_sigmoid = constants
+    fields: dict[str, Any] = {
+        name: value for name, value in zip(_NUMBERS, numbers, strict=True) if value != math.inf
     }
-    return Gating(activation, up_activation=up_activation, **numbers)
+    return Gating(activation, up_activation="sigmoid" if has_sigmoid else "identity", **fields)

@@ -73,8 +73,6 @@ def backend(request):
 @pytest.fixture(params=["chosen", *ROUTES])
 def route(request, monkeypatch):
     """The routes that the rules choose, and then each one forced on all that it can compute."""
-    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
-        pytest.skip("this PyTorch has no oneDNN")
     if request.param == "hopper_gemm" and not has_hopper_gemm():
         pytest.skip("needs Hopper and a build with CUTLASS")
     if request.param != "chosen":

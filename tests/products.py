@@ -8,11 +8,11 @@ import torch
 
 import glu_ext
 
-ROUTES = ("few_tokens", "hopper_gemm", "onednn", "library")
+ROUTES = ("few_tokens", "many_tokens", "hopper_gemm", "library")
 _EVENTS = {
     "glu_ext::few_tokens_kernel": "few_tokens",
+    "glu_ext::many_tokens_kernel": "many_tokens",
     "glu_ext::hopper_gemm_kernel": "hopper_gemm",
-    "mkldnn::_linear_pointwise": "onednn",
     "aten::mm": "library",
     "aten::addmm": "library",
     "aten::bmm": "library",

@@ -157,7 +157,8 @@ def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
     def work(count):
         for _ in range(count):
             torch.autograd.grad(glu_ext.swiglu(gate, up, up_bias=bias), (gate, bias), up)
-            torch.ops.glu_ext.gated(up, up, None, None, None, None, *silu, None, -1)
+            torch.ops.glu_ext.gated(up, up, *silu)
+            torch.ops.glu_ext._gated_mlp(up, weight, weight, weight, *[None] * 4, *silu, True)
             glu_ext.gated_mlp(up, weight, weight, weight)
 
     (gate, up), bias = pair(2, 16, device=device), randn(16, device=device)

@@ -161,7 +161,7 @@ def test_a_bad_peer_is_reported_and_the_cell_goes_on():
 
 def test_a_cell_fails_if_a_fallback_runs_in_the_place_of_its_kernel():
     benchmark = SimpleNamespace(pedantic=lambda run: run(), stats=None, extra_info={})
-    race, x = Race(benchmark, [], "case", "fwd", [], 0, 1, False), torch.randn(8, 8)
+    race, x = Race(benchmark, [], "case", "fwd", [], 0, 1, False), torch.randn(4, 4)
     builders = {"ours": lambda: lambda: glu_ext.gated_mlp(x, x, x, x)}
     assert race.time("cpu decode", builders, kernel="few_tokens").facts["native"]
     with forced("library"), pytest.raises(AssertionError, match="few_tokens"):

@@ -11,20 +11,22 @@ from mlp_checks import BIASES, eager_mlp, grad_for, layer
 from test_gate_properties import random_call
 
 import glu_ext
+from glu_ext._runtime.operators import as_bits, from_bits
 from glu_ext.gating import decode, encode
 from glu_ext.reference.gating import LAYOUTS, as_gating
 
 OPERANDS = ("gate", "up", "gate_bias", "up_bias", "beta", "row_scale")
 LAYER = ("x", "w_gate", "w_up", "w_down", *BIASES)
+OPS = torch.ops.glu_ext
 REFUSALS = (ValueError, TypeError, RuntimeError)
 
 
 def raw(call):
     """The arguments of torch.ops.glu_ext.gated, by name, for those of glu_ext.gated."""
-    names = ("activation", "up_activation", "constants")
-    gating = dict(zip(names, encode(as_gating(call.get("gating", "silu"))), strict=True))
-    tensors = {name: call.get(name) for name in OPERANDS}
-    return tensors | gating | {"layout": call.get("layout"), "dim": call.get("dim", -1)}
+    activation, constants = encode(as_gating(call.get("gating", "silu")))
+    gate, up, *others = ((name, call.get(name)) for name in OPERANDS)
+    options = {"layout": call.get("layout"), "dim": call.get("dim", -1)}
+    return dict([gate, up], activation=activation, constants=constants) | options | dict(others)
 
 
 CALLS = {
@@ -45,11 +47,14 @@ CALLS = {
 def test_opcheck(device, make):
     call = make(device=device)
     grad = torch.randn_like(glu_ext.gated(**call))
-    needs = [name in call for name in OPERANDS]
-    torch.library.opcheck(torch.ops.glu_ext.gated_backward, (grad, needs, *raw(call).values()))
+    backward = grad, as_bits([name in call for name in OPERANDS]), *raw(call).values()
+    for operator in (OPS.gated_backward, OPS._gated_backward):
+        torch.library.opcheck(operator, backward)
+    torch.library.opcheck(OPS._gated, tuple(raw(call).values()))
     for x in tensors_of(call).values():
         x.requires_grad_()
-    torch.library.opcheck(torch.ops.glu_ext.gated, tuple(raw(call).values()))
+    for operator in (OPS.gated, OPS.native_gate):
+        torch.library.opcheck(operator, tuple(raw(call).values()))
 
 
 def without_memory(x):
@@ -89,11 +94,10 @@ def spoiled(rng, arguments):
     for name in rng.sample(list(arguments), rng.randint(1, 2)):
         choices = {
             "activation": ["", "swish", "gelu", "silu\0", "é"],
-            "up_activation": ["", "sigmoid", "silu"],
-            "constants": [[], [1.0] * 8, [1.0] * 10, [math.nan] * 9, [0.0] * 9, [math.inf] * 9],
+            "constants": [[], [1.0] * 9, [1.0] * 11, [math.inf] * 9 + [0.0]],
             "layout": [None, "", *LAYOUTS],
             "dim": [0, 1, -2, 4, -5, 2**31, 2**32, -(2**63)],
-            "needs": [[], [True] * 5, [True] * 6, [False] * 6, [True] * 7],
+            "needs": [-1, 0, 31, 63, 127, 128],
         }.get(name)
         changed[name] = (
             rng.choice(choices) if choices else spoiled_tensor(rng, arguments[name], others)
@@ -102,7 +106,7 @@ def spoiled(rng, arguments):
 
 
 def public(arguments):
-    gating = decode(arguments["activation"], arguments["up_activation"], arguments["constants"])
+    gating = decode(arguments["activation"], arguments["constants"])
     return {name: arguments[name] for name in (*OPERANDS, "layout", "dim")} | {"gating": gating}
 
 
@@ -135,19 +139,20 @@ def test_the_operators_refuse_or_are_right(device, seed):
     rng, refused = random.Random(seed), 0
     for _ in range(200):
         call = random_call(rng, device)
-        needs = [name in call["wanted"] for name in OPERANDS]
+        needs = as_bits([name in call["wanted"] for name in OPERANDS])
         intact = {"grad": call["grad"], "needs": needs} | raw(call)
         arguments = spoiled(rng, intact)
         forward = {name: arguments[name] for name in raw(call)}
-        out = attempt(torch.ops.glu_ext.gated, forward)
-        gradients = attempt(torch.ops.glu_ext.gated_backward, arguments)
+        out = attempt(OPS.gated, forward)
+        gradients = attempt(OPS.gated_backward, arguments)
         if out is None:
             assert gradients is None
             refused += 1
         elif gradients is None:
             assert any(arguments[name] is not x for name, x in intact.items())
         elif arguments["grad"].dtype == out.dtype:
-            wanted = [name for name, need in zip(OPERANDS, arguments["needs"], strict=True) if need]
+            asked = from_bits(arguments["needs"], len(OPERANDS))
+            wanted = [name for name, need in zip(OPERANDS, asked, strict=True) if need]
             wanted = [name for name in wanted if arguments[name] is not None]
             results = dict(zip(wanted, gradients, strict=True), out=out)
             assert_right(results, public(forward), grad=arguments["grad"])
@@ -207,12 +212,38 @@ def test_a_tensor_whose_storage_was_freed(device, name):
 def test_opcheck_of_the_mlp(device, tokens, keep):
     tensors = layer(tokens, biases=BIASES, device=device)
     arguments = (*tensors.values(), None, *encode(GPT_OSS))
-    kept = torch.ops.glu_ext.gated_mlp(*arguments, keep)[1:] if keep else (None, None)
-    backward = (grad_for(tensors), [True] * 7, *kept, *arguments)
-    torch.library.opcheck(torch.ops.glu_ext.gated_mlp_backward, backward)
+    torch.library.opcheck(OPS._gated_mlp, (*arguments, keep))
+    kept = OPS._gated_mlp(*arguments, keep)[1:] if keep else (None, None)
+    torch.library.opcheck(OPS._gated_mlp_backward, (grad_for(tensors), 127, *kept, *arguments))
     for x in tensors.values():
         x.requires_grad_()
-    torch.library.opcheck(torch.ops.glu_ext.gated_mlp, (*arguments, keep))
+    torch.library.opcheck(OPS.gated_mlp, (*arguments, not keep))
+
+
+@pytest.mark.parametrize("needs", [0b111, 0b001, 0b010, 0b100])
+def test_opcheck_of_linear(device, needs):
+    x, weight, bias = (randn(*shape, device=device) for shape in [(2, 3, 8), (5, 8), (5,)])
+    torch.library.opcheck(OPS._linear, (x, weight, bias))
+    given = x if needs & 0b010 else None, weight if needs & 0b001 else None
+    torch.library.opcheck(OPS._linear_backward, (randn(2, 3, 5, device=device), needs, *given))
+
+
+@pytest.mark.sanitize
+def test_linear_refuses_or_is_right(device):
+    rng, refused = random.Random(0), 0
+    for _ in range(200):
+        m, n, k = (rng.choice([1, 8, 33, 96]) for _ in range(3))
+        shapes = {"grad": (m, n), "x": (m, k), "weight": (n, k), "bias": (n,)}
+        intact = {name: randn(*shape, device=device, scale=1) for name, shape in shapes.items()}
+        given = spoiled(rng, intact | {"needs": 7})
+        attempt(OPS._linear_backward, {key: given[key] for key in ("grad", "needs", "x", "weight")})
+        forward = {key: given[key] for key in ("x", "weight", "bias")}
+        out = attempt(OPS._linear, forward)
+        refused += out is None
+        if out is not None:
+            expected = torch.nn.functional.linear(*forward.values())
+            torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-3)
+    assert 40 < refused < 180
 
 
 @pytest.mark.sanitize
@@ -222,10 +253,10 @@ def test_the_mlp_refuses_or_is_right(device, seed):
         return glu_ext.gated_mlp(**dict(zip(LAYER, values, strict=True)))
 
     def forward(*values):
-        return torch.ops.glu_ext.gated_mlp(*values, None, *encode(as_gating("silu")), True)
+        return OPS._gated_mlp(*values, None, *encode(as_gating("silu")), True)
 
     def backward(*values):
-        return torch.ops.glu_ext.gated_mlp_backward(*values, None, *encode(as_gating("silu")))
+        return OPS._gated_mlp_backward(*values, None, *encode(as_gating("silu")))
 
     rng, refused = random.Random(seed), 0
     for _ in range(200):
@@ -233,7 +264,7 @@ def test_the_mlp_refuses_or_is_right(device, seed):
         dtype = rng.choice([torch.float32, torch.bfloat16, torch.float16])
         tensors = layer(*sizes, biases=BIASES, device=device, dtype=dtype)
         _, gate, up = forward(*tensors.values())
-        intact = {"grad": grad_for(tensors), "needs": [True] * 7, "gate": gate, "up": up}
+        intact = {"grad": grad_for(tensors), "needs": 127, "gate": gate, "up": up}
         arguments = spoiled(rng, intact | tensors)
         attempt(backward, arguments)
         tensors = {name: arguments[name] for name in LAYER}
@@ -253,6 +284,6 @@ def test_the_mlp_refuses_or_is_right(device, seed):
 def test_the_mlps_backward_refuses_a_matrix_for_a_bias(device, name):
     tensors = layer(40, biases=BIASES, device=device) | {name: randn(40, 136, device=device)}
     with unchanged(*tensors.values()), pytest.raises(REFUSALS):
-        torch.ops.glu_ext.gated_mlp_backward(
-            grad_for(tensors), [True] * 7, None, None, *tensors.values(), None, *encode(GPT_OSS)
+        OPS._gated_mlp_backward(
+            grad_for(tensors), 127, None, None, *tensors.values(), None, *encode(GPT_OSS)
         )

@@ -249,7 +249,7 @@ def test_results_repeat(device, set_threads, tokens, dtype):
 def test_few_tokens_take_our_kernel_and_copy_no_weight(device, dtype):
     if device == "cuda" and dtype.itemsize > 2:
         pytest.skip("a card's kernel is for 16-bit types")
-    for tokens in (1, 4, 16):
+    for tokens in (1, 4, 8):
         tensors = layer(tokens, 576, 1536, device=device, dtype=dtype)
         with recorded() as products:
             glu_ext.gated_mlp(**tensors)

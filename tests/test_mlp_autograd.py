@@ -25,6 +25,7 @@ from mlp_checks import (
     layer,
     run_mlp,
 )
+from products import counted
 from torch import func
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -55,15 +56,13 @@ def test_any_set_of_frozen_tensors(device, recompute):
             assert_close(got, {name: expected[name] for name in got})
 
 
-def test_frozen_weights_cost_no_products(device):
+def test_frozen_weights_cost_no_products():
     def products(wanted):
-        # The profiler, since a dispatch mode would change the route.
-        with torch.autograd.profiler.profile() as profile:
+        with counted() as found:
             run_mlp(glu_ext.gated_mlp, tensors, grad_for(tensors), wanted)
-        return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.function_events)
+        return len(found)
 
-    # In float64, every product is one of those two operators.
-    tensors = layer(300, device=device, dtype=torch.float64)
+    tensors = layer(300, dtype=torch.float64)
     assert [products(x) for x in (None, ["x"], ["w_down"], ["w_up"])] == [9, 6, 4, 5]
 
 

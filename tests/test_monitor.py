@@ -202,10 +202,10 @@ def test_transformers_models(kind, layer, patch):
     assert not report.warnings
 
 
-def test_without_kernels(monkeypatch):
-    monkeypatch.setattr(_monitor, "has_kernels", lambda device: False)
+def test_without_kernels():
     mlp, x = ours(), torch.randn(5, 8)
-    assert_describes(watch(mlp, x).layers[""].up, mlp.up_proj(x))
+    with glu_ext.use_backend("torch"):
+        assert_describes(watch(mlp, x).layers[""].up, mlp.up_proj(x))
 
 
 def test_a_dtensor_is_described_by_its_local_shard():

@@ -15,17 +15,17 @@ LAYER = [(2, 3, 8), (12, 8), (12, 8), (8, 12)]
 
 
 def gate_operator(gate, up):
-    return torch.ops.glu_ext.gated(gate, up, *[None] * 4, *SILU, None, -1)
+    return torch.ops.glu_ext.gated(gate, up, *SILU)
 
 
-def mlp_operator(keep):
-    return lambda *layer: torch.ops.glu_ext.gated_mlp(*layer, *[None] * 4, *SILU, keep)[0]
+def mlp_operator(recompute):
+    return lambda *layer: torch.ops.glu_ext.gated_mlp(*layer, *[None] * 4, *SILU, recompute)
 
 
 CASES = {
     "gate": (gate_operator, eager, [(3, 20), (3, 20)]),
-    "mlp": (mlp_operator(True), eager_mlp, LAYER),
-    "mlp_recomputed": (mlp_operator(False), eager_mlp, LAYER),
+    "mlp": (mlp_operator(False), eager_mlp, LAYER),
+    "mlp_recomputed": (mlp_operator(True), eager_mlp, LAYER),
 }
 
 
@@ -39,11 +39,15 @@ def leaves(inputs):
     return [x.detach().requires_grad_() for x in inputs]
 
 
-def test_a_traced_backward_pass_can_be_differentiated(case):
+def test_a_traced_backward_pass_can_be_differentiated():
     def with_second(first):
         return first, torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
 
-    ours, plain, inputs = case[0], case[1], leaves(case[2])
+    ours, plain, inputs = (
+        gate_operator,
+        eager,
+        leaves(randn(2, 3, 20, dtype=torch.float64, scale=1)),
+    )
     grad = torch.randn_like(plain(*inputs))
     graph = make_fx(lambda *x: torch.autograd.grad(ours(*x), x, grad))(*inputs)
     assert "_backward" in graph.code

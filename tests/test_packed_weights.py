@@ -35,7 +35,7 @@ def test_the_gradient_is_right_and_is_not_copied(device, route, tokens, gate_fir
         each(given).sum().backward()
     got, expected = model.both.weight.grad, exact.both.weight.grad
     assert (got - expected).norm() < 20 * torch.finfo(dtype).eps * expected.norm()
-    if tokens == 2 and dtype.itemsize > 2 and route != "onednn":  # whose panels are copies
+    if tokens == 2 and dtype.itemsize > 2:
         model.zero_grad()
         assert peak_bytes(lambda: model(x).sum().backward(), device) < 1.2 * got.nbytes
 

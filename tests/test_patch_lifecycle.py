@@ -359,7 +359,9 @@ def test_compile_follows_closures_partials_and_bound_methods():
     compare(
         stock, torch.compile(patched, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     )
-    assert [str(node.target) for node in graphs[0].graph.nodes].count("glu_ext.gated_mlp") == 2
+    assert [str(node.target) for node in graphs[0].graph.nodes].count(
+        "glu_ext.gated_mlp.default"
+    ) == 2
 
 
 def test_compiled_model_notices_a_change():

@@ -257,7 +257,7 @@ def test_compile_makes_one_graph_with_the_whole_mlp(fresh_compiler):
     for _ in range(2):
         compare(stock, compiled)
     (graph,) = graphs
-    assert [str(node.target) for node in graph.graph.nodes].count("glu_ext.gated_mlp") == 2
+    assert [str(node.target) for node in graph.graph.nodes].count("glu_ext.gated_mlp.default") == 2
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -295,7 +295,7 @@ def test_compiled_model_is_one_graph(fresh_compiler, name):
     compiled = torch.compile(patched, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     compare(stock, compiled, tolerance=1e-4, use_cache=False, **batch(stock))
     (graph,) = graphs
-    assert [str(node.target) for node in graph.graph.nodes].count("glu_ext.gated_mlp") == 2
+    assert [str(node.target) for node in graph.graph.nodes].count("glu_ext.gated_mlp.default") == 2
 
 
 def test_tied_head_is_saved_and_resized(tmp_path):

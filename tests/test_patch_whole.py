@@ -303,4 +303,4 @@ def test_compile_makes_one_graph_with_the_whole_mlp(fresh_compiler, make):
     compiled = torch.compile(patched, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     compare(stock, compiled, tolerance=1e-6)
     (graph,) = graphs
-    assert "glu_ext.gated_mlp" in [str(node.target) for node in graph.graph.nodes]
+    assert "glu_ext.gated_mlp.default" in [str(node.target) for node in graph.graph.nodes]

@@ -7,17 +7,17 @@ import torch
 from gate_checks import dtype_name, each_dtype
 from gatings import GATINGS
 from glu_ext._C import Machine, Product, choose_route, machine_for, refusal
-from mlp_checks import check_mlp, grad_for, layer, run_mlp
+from mlp_checks import grad_for, layer, run_mlp
 from products import ROUTES, forced, recorded
 
 import glu_ext
 
 CPU = -1
 MACHINES = {
-    "fast_library": {},
-    "slow_library": {"has_onednn": True, "library_is_fast": False},
-    "amx": {"has_onednn": True, "has_amx": True},
+    "avx": {},
+    "amx": {"has_amx": True},
     "portable": {"is_portable": True},
+    "portable_without_gemm": {"is_portable": True, "library_has_dtype": False},
     "ampere": {"is_card": True},
     "hopper": {"is_card": True, "has_hopper_gemm": True, "multiprocessors": 132},
 }
@@ -33,17 +33,17 @@ def machine(name):
 @pytest.mark.parametrize(
     ("name", "purpose", "dtype", "tokens", "expected"),
     [
-        ("fast_library", "gate", "bfloat16", 80, "few_tokens"),
-        ("fast_library", "gate", "bfloat16", 81, "unfused"),
-        ("fast_library", "linear", "bfloat16", 81, "library"),
-        ("fast_library", "gate_keep_inputs", "bfloat16", 1, "unfused"),
-        ("slow_library", "linear", "float16", 256, "few_tokens"),
-        ("slow_library", "linear", "float16", 257, "onednn"),
-        ("slow_library", "input_gradient", "float32", 1, "onednn"),
-        ("slow_library", "linear", "float64", 500, "library"),
+        ("avx", "gate", "bfloat16", 8, "few_tokens"),
+        ("avx", "gate", "bfloat16", 16, "many_tokens"),
+        ("avx", "linear", "float32", 4096, "many_tokens"),
+        ("avx", "gate_keep_inputs", "bfloat16", 1, "unfused"),
+        ("avx", "gate_keep_inputs", "bfloat16", 100, "many_tokens"),
+        ("avx", "gate_gradient", "bfloat16", 100, "unfused"),
+        ("amx", "linear", "bfloat16", 16, "few_tokens"),
         ("amx", "linear", "bfloat16", 17, "library"),
-        ("amx", "linear", "float32", 17, "few_tokens"),
+        ("amx", "gate", "bfloat16", 17, "unfused"),
         ("portable", "linear", "float32", 17, "library"),
+        ("portable_without_gemm", "linear", "float16", 17, "many_tokens"),
         ("ampere", "gate", "bfloat16", 16, "few_tokens"),
         ("ampere", "gate", "bfloat16", 4096, "unfused"),
         ("hopper", "gate", "bfloat16", 17, "unfused"),
@@ -60,7 +60,7 @@ def test_the_rules(name, purpose, dtype, tokens, expected):
 
 
 def test_every_product_gets_a_route_and_every_refusal_a_reason():
-    purposes = ("linear", "gate", "gate_keep_inputs", "weight_gradient", "gate_gradient")
+    purposes = ("linear", "gate", "gate_keep_inputs", "gate_gradient")
     sizes = itertools.product([0, 1, 100, 5000], repeat=3)
     for name, purpose, shape in itertools.product(MACHINES, purposes, sizes):
         product, where = Product(purpose, "bfloat16", *shape), machine(name)
@@ -72,7 +72,7 @@ def test_every_product_gets_a_route_and_every_refusal_a_reason():
 
 @pytest.mark.parametrize(
     ("options", "reason"),
-    [({"gating": GATINGS["everything"]}, "Gating"), ({"has_dense_rows": False}, "strided")],
+    [({"gating": GATINGS["everything"]}, "Gating"), ({"is_dense": False}, "strided")],
 )
 def test_a_refusal_names_its_cause(options, reason):
     assert reason in refusal(
@@ -104,29 +104,9 @@ def test_the_route_that_is_chosen_or_forced_runs(route, tokens, dtype):
     assert set(inference.routes) == {expected}
     with recorded() as training:
         run_mlp(glu_ext.gated_mlp, tensors, grad_for(tensors))
-    if route == "few_tokens":  # gate and up are two jobs of one launch
-        assert training.routes == ["few_tokens"] * 2 + ["library"] * 6
-    elif route != "chosen":
-        assert training.routes == [route] * 9
-
-
-def test_onednn_can_be_switched_off():
-    with torch.backends.mkldnn.flags(enabled=False), forced("onednn"), recorded() as products:
-        check_mlp(layer(300))
-    assert set(products.routes) == {"library"}
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-@pytest.mark.parametrize(("wanted", "most"), [((), 80), (None, 200)], ids=["inference", "training"])
-@pytest.mark.slow
-def test_onednn_is_shown_few_shapes_however_many_token_counts(wanted, most):
-    """It keeps a megabyte for each."""
-    tensors = layer(1200, 16, 32)
-    grad = grad_for(tensors)
-    with forced("onednn"), recorded() as products:
-        for tokens in range(70, 1200, 11):
-            run_mlp(
-                glu_ext.gated_mlp, tensors | {"x": tensors["x"][:tokens]}, grad[:tokens], wanted
-            )
-    calls = zip(products.routes, products.shapes, strict=True)
-    assert most / 4 < len({str(shapes) for route, shapes in calls if route == "onednn"}) <= most
+    launches = {
+        "few_tokens": ["few_tokens"] * 2 + ["library"] * 6,  # gate and up are one launch
+        "many_tokens": ["many_tokens"] * 8,
+        "library": ["library"] * 9,
+    }
+    assert route == "chosen" or training.routes == launches[route]

@@ -78,11 +78,15 @@ def test_tensors_that_cannot_be_addressed():
     assert not are_addressable([torch._efficientzerotensor(2, 3)[1]])
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-def test_onednn_takes_weights_in_either_order():
-    x, weight, bias = torch.randn(5, 7), torch.randn(3, 7), torch.randn(6)[::2]
-    for stored in (weight, weight.t().contiguous().t()):
-        torch.testing.assert_close(private.onednn_linear(x, stored, bias), x @ weight.t() + bias)
+def test_a_size_hint_adds_no_guard():
+    def note(x):
+        seen.append(private.size_hint(x.numel()))
+        seen.append(len(x.shape[0].node.shape_env.guards))
+        return x
+
+    seen = []
+    make_fx(note, tracing_mode="symbolic")(torch.ones(3, 5))
+    assert seen == [15, 0]
 
 
 def test_this_pytorch_has_every_name():

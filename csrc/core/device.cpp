@@ -3,14 +3,17 @@
 #include <array>
 #include <stdexcept>
 
+#include "../cpu/engine.h"
 #include "../cpu/launch.h"
+#include "library.h"
 
 namespace glu::core {
 
 const cuda::Library* cuda_library = nullptr;
 void (*cuda_simulation)(const Problem&) = nullptr;
 std::optional<Route> forced_route;
-CpuLibraries cpu_libraries;
+void* (*current_stream)(int) = nullptr;
+bool cpu_library_has[4] = {true, true, true, true};
 Launches launches;
 
 namespace {
@@ -20,23 +23,35 @@ constexpr int64_t kLongKernel = 1 << 15;
 
 std::array<cuda::Routes, 128> cards{};  // PyTorch's device index has 7 bits
 
-class KernelScope {
- public:
-  KernelScope(Host& caller, const char* name, bool is_long) : host(caller) {
-    host.begin_kernel(name, is_long);
-  }
-  ~KernelScope() { host.end_kernel(); }
-
- private:
-  Host& host;
-};
-
 template <class Work>
-void on_card(Host& host, int device, const char* (*kernel)(const Work&, cuda::Queue),
-             const Work& work) {
-  if (const char* error = kernel(work, {device, host.current_stream(device)})) {
+void on_card(int device, const char* (*kernel)(const Work&, cuda::Queue), const Work& work) {
+  if (const char* error = kernel(work, {device, current_stream(device)})) {
     throw std::runtime_error(std::string("glu_ext's CUDA kernel failed to launch: ") + error);
   }
+}
+
+// Memory for packed tokens. PyTorch allocates it, so that it is seen, unless it is small.
+class Workspace {
+ public:
+  explicit Workspace(int64_t bytes) {
+    const int64_t floats = ceil_div(bytes, sizeof(float));
+    if (bytes > int64_t(sizeof small)) large = Owned(kCpu, DType::Float32, &floats, 1);
+  }
+  char* data() { return large ? large.view().data : small; }
+
+ private:
+  alignas(64) char small[16384];
+  Owned large;
+};
+
+// Counts the launch, and gives its name.
+const char* announce(Route route) {
+  ++(route == Route::FewTokens ? launches.few_tokens : launches.many_tokens);
+  return route == Route::FewTokens ? "glu_ext::few_tokens_kernel" : "glu_ext::many_tokens_kernel";
+}
+
+bool is_long(const Job& job) {
+  return double(job.tokens) * job.outputs * job.inputs >= 8 * kLongKernel;
 }
 
 }  // namespace
@@ -50,6 +65,11 @@ const char* enable_cuda_device(int device) {
 
 bool has_kernels(int device) { return device == kCpu || cards.at(device).gate; }
 
+const cpu::Matmul* cpu_matmul(Route route, Format format, DType dtype) {
+  const cpu::Kernels& kernels = cpu::chosen_kernels();
+  return (route == Route::FewTokens ? kernels.few_tokens : kernels.many_tokens)(format, dtype);
+}
+
 Machine machine_for(int device, Format format, DType dtype) {
   Machine machine;
   machine.forced = forced_route;
@@ -61,11 +81,10 @@ Machine machine_for(int device, Format format, DType dtype) {
     machine.has_hopper_gemm = card.hopper_gemm;
     machine.multiprocessors = card.multiprocessors;
   } else {
-    machine.has_few_tokens_kernel = cpu::has_few_tokens_kernel(format, dtype);
+    machine.has_few_tokens_kernel = cpu_matmul(Route::FewTokens, format, dtype) != nullptr;
     machine.is_portable = cpu::is_portable();
-    machine.has_amx = cpu::has_amx();
-    machine.has_onednn = cpu_libraries.has_onednn;
-    machine.library_is_fast = cpu_libraries.mm_is_fast[int(dtype)];
+    machine.has_amx = cpu::has_amx(dtype);
+    machine.library_has_dtype = cpu_library_has[int(dtype)];
   }
   return machine;
 }
@@ -77,32 +96,38 @@ Block block_for(int device, DType dtype, int64_t columns) {
 void launch(Host& host, int device, const Problem& p) {
   if (cuda_simulation && device == kCpu) return cuda_simulation(p);
   ++launches.gate;
-  const bool is_long = device == kCpu && p.size[0] * p.size[1] * p.planes() >= kLongKernel;
+  const bool takes_long = device == kCpu && p.size[0] * p.size[1] * p.planes() >= kLongKernel;
   const KernelScope scope(
-      host, p.has(kGrad) ? "glu_ext::gate_backward_kernel" : "glu_ext::gate_kernel", is_long);
+      host, p.has(kGrad) ? "glu_ext::gate_backward_kernel" : "glu_ext::gate_kernel", takes_long);
   if (device == kCpu) return cpu::run(p);
-  on_card(host, device, cuda_library->gate, p);
+  on_card(device, cuda_library->gate, p);
 }
 
-void launch(Host& host, int device, const Job* jobs, int count) {
-  int64_t weights = 0;
-  for (int i = 0; i < count; ++i) weights += jobs[i].tokens ? jobs[i].inputs * jobs[i].outputs : 0;
-  if (weights == 0) return;
-  ++launches.few_tokens;
-  const KernelScope scope(host, "glu_ext::few_tokens_kernel",
-                          device == kCpu && weights >= kLongKernel);
-  if (device == kCpu) return cpu::run(jobs, count);
-  for (int i = 0; i < count; ++i) {
-    if (jobs[i].tokens) on_card(host, device, cuda_library->project, jobs[i]);
+void launch(Host& host, int device, Route route, const Job* jobs, int count) {
+  if (device != kCpu) {
+    const KernelScope scope(host, announce(route), false);
+    for (int i = 0; i < count; ++i) on_card(device, cuda_library->project, jobs[i]);
+    return;
   }
+  const cpu::Engine engine(cpu_matmul(route, jobs[0].weight.format, jobs[0].dtype));
+  Workspace workspace(engine.workspace_bytes(jobs, count));
+  const KernelScope scope(host, announce(route), is_long(jobs[0]));
+  engine.run(jobs, count, workspace.data());
+}
+
+void launch_layer(Host& host, const Job& gate, const Job& down) {
+  const cpu::Engine engine(cpu_matmul(Route::ManyTokens, gate.weight.format, gate.dtype));
+  const Job both[] = {gate, down};
+  Workspace workspace(engine.workspace_bytes(both, 2));
+  const KernelScope scope(host, announce(Route::ManyTokens), is_long(gate));
+  engine.run_layer(gate, down, workspace.data());
 }
 
 void launch(Host& host, int device, const cuda::GatedGemm& gemm) {
   ++launches.hopper_gemm;
   const bool is_backward = gemm.w_down.data != nullptr;
   const KernelScope scope(host, "glu_ext::hopper_gemm_kernel", false);
-  on_card(host, device, is_backward ? cuda_library->gemm_backward : cuda_library->gemm_forward,
-          gemm);
+  on_card(device, is_backward ? cuda_library->gemm_backward : cuda_library->gemm_forward, gemm);
 }
 
 }  // namespace glu::core

@@ -85,20 +85,37 @@ struct Result {
   }
 };
 
-// The easy cases of Python's `empty_result`.
-bool allocate_result(Host& host, GateCall& call, const View& result) {
+// PyTorch's promotion, in which a 0-d tensor gives way to one with dimensions.
+DType result_dtype(const View& gate, const View& up) {
+  if ((gate.ndim == 0) != (up.ndim == 0)) return gate.ndim ? gate.dtype : up.dtype;
+  if (gate.dtype == up.dtype) return gate.dtype;
+  const bool has_float64 = gate.dtype == DType::Float64 || up.dtype == DType::Float64;
+  return has_float64 ? DType::Float64 : DType::Float32;
+}
+
+// In the order of the first branch that is not broadcast, as `empty_result` in Python predicts.
+void allocate_result(Host& host, GateCall& call, const View& result) {
   const View &gate = call.views[kGate], &up = call.views[kUp];
   View& out = call.views[kOut];
   const bool is_packed = call.layout != Layout::Separate;
-  if (is_packed && !gate.is_row_major()) return false;
-  for (const View* branch : {&gate, &up}) {
-    if (!is_packed && branch->same_shape(result) && !branch->is_expanded()) {
-      host.empty_like(*branch, out);
-      return true;
-    }
+  if (is_packed && gate.is_row_major()) return host.empty(gate, result.size, result.ndim, out);
+  const DType dtype = result_dtype(gate, up);
+  const auto is_whole = [&](const View& branch) {
+    return branch.numel() == result.numel() && !branch.is_expanded();
+  };
+  const View& first = is_whole(gate) || !is_whole(up) ? gate : up;
+  if (first.dtype == dtype) {
+    if (!is_whole(first)) return host.empty(first, result.size, result.ndim, out);
+    if (!is_packed && first.same_shape(result)) return host.empty_like(first, out);
   }
-  host.empty(gate, result.size, result.ndim, out);
-  return true;
+  View model = first;
+  model.ndim = result.ndim;
+  std::copy_n(result.size, result.ndim, model.size);
+  std::fill_n(model.stride, result.ndim, 0);  // which stands for the usual order
+  if (is_whole(first) && result.numel() > 0) {
+    std::copy_n(first.stride, first.ndim, model.stride + result.ndim - first.ndim);
+  }
+  host.empty_in_order_of(model, dtype, out);
 }
 
 bool is_safe_to_write(const GateCall& call, const View& result) {
@@ -120,7 +137,7 @@ bool gate_forward(Host& host, GateCall& call, bool checked) {
 
   View& out = call.views[kOut];
   if (!out.is_given()) {
-    if (!allocate_result(host, call, result.view)) return false;
+    allocate_result(host, call, result.view);
   } else if (!result.has_shape_and_device_of(out)) {
     return false;
   } else if (!checked) {
@@ -153,7 +170,7 @@ bool gate_backward(Host& host, GateCall& call, const bool (&needs)[kInputs]) {
     has_work = true;
     View& gradient = views[kGradients + input];
     host.empty_like(views[input], gradient);
-    if (grad_output.numel() == 0) host.fill_with_zeros(gradient);
+    if (grad_output.numel() == 0) library::fill_with_zeros(gradient);
     if (input == kGate && call.layout != Layout::Separate) {
       split(call.layout, result.dim, gradient, views[kUpGrad]);
     }
@@ -162,17 +179,17 @@ bool gate_backward(Host& host, GateCall& call, const bool (&needs)[kInputs]) {
   if (!has_work || grad_output.numel() == 0) return true;
 
   Plan plan(host, call.gating, grad_output, views);
-  View partial_sums[kInputs];
+  Owned partial_sums[kInputs];
   for (int input = 0; input < kInputs; ++input) {
     const int role = kGradients + input;
     if (views[role].is_given() && plan.is_broadcast(role)) {
-      plan.make_partial_sums(role, views[role], partial_sums[input]);
+      partial_sums[input] = plan.make_partial_sums(role);
     }
   }
   plan.run();
   for (int input = 0; input < kInputs; ++input) {
     const int role = kGradients + input;
-    if (partial_sums[input].is_given()) plan.finish_sum(role, partial_sums[input], views[role]);
+    if (partial_sums[input]) plan.finish_sum(role, partial_sums[input].view(), views[role]);
   }
   return true;
 }

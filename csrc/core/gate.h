@@ -13,8 +13,8 @@ struct GateCall {
   View views[kRoles];  // a call changes their shapes, and fills in what it allocates
 };
 
-// Writes kOut, which it allocates unless it is given. `checked` says that the caller has settled
-// the dtype of kOut, and that it overlaps no input in part.
+// Writes kOut, which it allocates unless it is given. `checked` lets gate and up differ in dtype,
+// and says that the caller has settled the dtype of a given kOut, which overlaps no input in part.
 bool gate_forward(Host& host, GateCall& call, bool checked);
 
 // Allocates and writes the gradient of each input that `needs` one. If kOut is given, the result is

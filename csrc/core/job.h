@@ -16,9 +16,10 @@ struct Rows {
 // How a weight's values are stored. Each has a file in cpu/matmul/formats.
 enum class Format : uint8_t { Dense };
 
-// N rows of K weights.
+// K weights for each of N outputs.
 struct Weight {
   Format format;
+  bool is_transposed;  // a row for each input, where nn.Linear has one for each output
   Rows rows;
   // One for each `group` weights of a row. A dense weight has neither.
   Rows scales, zero_points;
@@ -29,6 +30,7 @@ struct Weight {
 enum class Epilogue : uint8_t {
   Store,  // out = x weight^T + bias
   Gate,   // that is the gate, and x w_up^T + b_up is up; the Gating's level must not be Full
+  Add,    // it is added to what out holds
 };
 
 // One product. Inputs, biases and the result have one dtype.
@@ -43,6 +45,9 @@ struct Job {
   Weight w_up;
   const char* b_up;
   Gating gating;
+  // For the CPU's many-token kernel alone.
+  Rows gate, up;         // where the gate's inputs are kept, or null
+  bool x_is_transposed;  // a row for each input
 };
 
 }  // namespace glu

@@ -96,7 +96,7 @@ bool Plan::is_broadcast(int role) const {
   return false;
 }
 
-void Plan::make_partial_sums(int role, const View& gradient, View& partial_sums) {
+Owned Plan::make_partial_sums(int role) {
   Operand& o = problem.operand[role];
   int64_t* strides = stride[role];
   for (int d = 0; d < ndim; ++d) final_stride[role - kGradients][d] = strides[d] / size_of(o.dtype);
@@ -111,10 +111,12 @@ void Plan::make_partial_sums(int role, const View& gradient, View& partial_sums)
     o.sum = Sum::Rows;
     shape[ndim - 2] = ceil_div(size[1], block.rows);
   }
-  host.empty_float64(gradient, shape, ndim, partial_sums);
+  Owned owned(device, DType::Float64, shape, ndim);
+  const View partial_sums = owned.view();
   o.data = partial_sums.data;
   o.dtype = partial_sums.dtype;
   std::reverse_copy(partial_sums.stride, partial_sums.stride + ndim, strides);
+  return owned;
 }
 
 void Plan::finish_small_sum(int role, const View& partial_sums, const View& gradient) const {
@@ -148,7 +150,7 @@ void Plan::finish_sum(int role, const View& partial_sums, const View& gradient) 
     target.size[axis] = step == 0 ? 1 : size[d];
     target.stride[axis] = step * size_of(gradient.dtype);
   }
-  host.sum_into(partial_sums, target);
+  library::sum_into(partial_sums, target);
 }
 
 void Plan::run() {

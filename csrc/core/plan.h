@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host.h"
+#include "library.h"
 
 namespace glu::core {
 
@@ -13,7 +14,7 @@ class Plan {
   // Whether the tensor in `role` has fewer elements than the result.
   bool is_broadcast(int role) const;
   // Redirects the gradient in `role`, which is broadcast, to a new tensor of partial sums.
-  void make_partial_sums(int role, const View& gradient, View& partial_sums);
+  Owned make_partial_sums(int role);
   // Adds those up into the gradient.
   void finish_sum(int role, const View& partial_sums, const View& gradient) const;
 

@@ -1,45 +1,57 @@
-// The MLP's products, on views. Each function chooses a route and returns it. If the route is one
-// of our kernels, the function has also allocated its results and run. The others are the caller's.
+// The MLP's steps on matrices that fit together, each by the route that is chosen for it.
 #pragma once
 
+#include "device.h"
 #include "matrix.h"
 
 namespace glu::core {
 
-struct Layer {
-  View x;
-  Branches branches;
-  Linear down;
+// Gate's and up's: their projections, their values or their gradients. Unless they are separate,
+// `gate` holds both.
+template <class T>
+struct Branches {
+  T gate;
+  std::optional<T> up;
+  Layout layout;
 };
 
-// Whether the tensors fit together and have dense rows, so that they need no other check.
-bool is_ordinary(Layer& layer);
+Route linear_route(const Matrix& x, const Projection& projection);
 
-// The whole layer, with Route::FewTokens. Otherwise the route that its first products would take,
-// or Route::Unfused if it has to go step by step. Nothing, if the layer is not ordinary.
-std::optional<Route> run_layer(Host& host, Layer& layer, const Gating& gating, View& result);
+// out = x weight^T + bias. If it `accumulates`, that is added to `out`, and there is no bias.
+void multiply(Host& host, const Matrix& x, const Projection& projection, const Matrix& out,
+              bool accumulates = false);
 
-// One or two projections of the matrix `x`, with weights of one shape.
-Route run_linears(Host& host, const View& x, const Linear* linears, int count, View* results);
+void compute_branches(Host& host, const Matrix& x, const Branches<Projection>& projections,
+                      const Branches<Matrix>& out);
 
-struct Hidden {
-  View hidden, gate, up;
+// `hidden` may be a separate gate.
+void apply_gate(Host& host, const Branches<Matrix>& branches, const Gating& gating,
+                const Matrix& hidden);
+
+// `kept` gets the gate's inputs.
+void compute_hidden(Host& host, const Matrix& x, const Branches<Projection>& projections,
+                    const Gating& gating, const Branches<Matrix>& kept, const Matrix& hidden);
+
+// The whole layer. The hidden matrix exists for a tile of tokens at most. `kept` may be null.
+void compute_layer(Host& host, const Matrix& x, const Branches<Projection>& projections,
+                   const Gating& gating, const Projection& down, const Branches<Matrix>* kept,
+                   const Matrix& out);
+
+// From the gradient of the layer's result to those of the branches. `hidden` is working space, in
+// which the hidden matrix is left if it is to be rebuilt.
+void compute_hidden_backward(Host& host, const Matrix& grad_output, const Matrix& w_down,
+                             const Branches<Matrix>& kept, const Gating& gating,
+                             const Branches<Matrix>& gradients, const Matrix& hidden, bool rebuild);
+
+// Room for gate and up.
+class TemporaryBranches {
+ public:
+  TemporaryBranches(const Matrix& x, int64_t d_ff, Layout layout);
+
+  Branches<Matrix> matrices;
+
+ private:
+  std::optional<Temporary> gate, up;
 };
-
-// The hidden matrix, and `gate` and `up` too if they are to be kept.
-Route run_hidden(Host& host, const View& x, Branches& branches, const Gating& gating, bool keep,
-                 Hidden& results);
-
-struct HiddenGradients {
-  View d_gate, d_up, hidden;
-};
-
-// From the layer's `grad_output` to the gradients of `gate` and `up`, and `hidden` if `rebuild`.
-Route run_hidden_backward(Host& host, const View& grad_output, const View& w_down, const View& gate,
-                          const View& up, const Gating& gating, bool rebuild,
-                          HiddenGradients& results);
-
-// The route of a gradient's product. No kernel of ours computes one.
-Route gradient_route(Purpose purpose, const View& grad_output, const View& other);
 
 }  // namespace glu::core

@@ -1,6 +1,5 @@
 #include "route.h"
 
-#include "../cpu/kernels.h"
 #include "../cuda/library.h"
 
 namespace glu::core {
@@ -12,33 +11,54 @@ bool has_gate(const Product& p) {
 }
 
 const char* why_few_tokens_cannot(const Product& p, const Machine& machine) {
-  if (p.purpose != Purpose::Linear && p.purpose != Purpose::Gate) return "it has no such epilogue";
+  const bool has_epilogue = p.purpose == Purpose::Linear || p.purpose == Purpose::Gate;
+  if (!has_epilogue || p.accumulates) return "it has no such epilogue";
   if (!machine.has_few_tokens_kernel) return "the device has no kernel for this format and dtype";
-  if (!p.has_dense_rows) return "an operand's rows are empty, strided or misaligned";
+  if (!p.is_dense || p.is_transposed) return "an operand's rows are empty, strided or misaligned";
   if (p.level == math::Level::Full) return "its epilogue lacks some option of the Gating";
   if (machine.is_card && p.m > cuda::kFewTokens) return "a card's kernel takes fewer tokens";
   return nullptr;
 }
 
-const char* why_few_tokens_loses(const Product& p, const Machine& machine) {
-  // So small a result is done before Python has got a library to start on it.
-  constexpr int64_t kSmallResult = 8192;
-  // Under this many bytes in a row, adding up each output's lanes takes longer than filling them.
-  // A library then wins on all but the fewest tokens, unless it lacks the dtype.
-  constexpr int64_t kShallowBytes = 512, kFewest = 4;
-  // Past these counts a library's GEMM has earned back its repacking of the weights. It does so
-  // early where it has wider registers than the portable kernel, or a matrix unit.
-  constexpr int64_t kMostTokens = 80, kMostInFloat16 = 256, kMostIfOutmatched = 16;
+// On many tokens, a library wins where it has a matrix unit or wider registers than our kernels.
+bool is_outmatched(const Machine& machine) {
+  return machine.library_has_dtype && (machine.has_amx || machine.is_portable);
+}
 
-  const int64_t results = p.m * ceil_div(p.n, cpu::kPanelRows) * cpu::kPanelRows;
-  if (machine.is_card || results <= kSmallResult) return nullptr;
-  const bool is_shallow = p.k * size_of(p.dtype) < kShallowBytes && p.dtype != DType::Float16;
-  if (is_shallow && p.m > kFewest && results > 2 * kSmallResult) return "the rows are too short";
-  int64_t most = p.dtype == DType::Float16 ? kMostInFloat16 : kMostTokens;
-  if (machine.is_portable || (machine.has_amx && p.dtype == DType::BFloat16)) {
-    most = kMostIfOutmatched;
+const char* why_few_tokens_loses(const Product& p, const Machine& machine) {
+  // Past this count, the lanes of the many-token kernel are full enough. A library has earned back
+  // its repacking of the weights only at the second.
+  constexpr int64_t kMostTokens = 10, kMostBeforeLibrary = 16;
+  // Under this many bytes in a row, adding up each output's lanes takes longer than filling them.
+  constexpr int64_t kShallowBytes = 512, kMostIfShallow = 4;
+
+  if (machine.is_card) return nullptr;
+  if (p.m > kMostIfShallow && p.k * size_of(p.dtype) < kShallowBytes) {
+    return "the rows are too short";
   }
-  return p.m <= most ? nullptr : "a library is faster on so many tokens";
+  const int64_t most = is_outmatched(machine) ? kMostBeforeLibrary : kMostTokens;
+  return p.m <= most ? nullptr : "another route is faster on so many tokens";
+}
+
+const char* why_many_tokens_cannot(const Product& p, const Machine& machine) {
+  if (machine.is_card) return "it runs on a CPU";
+  if (p.purpose == Purpose::GateGradient) return "it has no such epilogue";
+  if (!p.is_dense) return "an operand is empty, or strided in both dimensions";
+  if (p.level == math::Level::Full) return "its epilogue lacks some option of the Gating";
+  return nullptr;
+}
+
+const char* why_many_tokens_loses(const Product& p, const Machine& machine) {
+  // So few multiplications are done before a library has started.
+  constexpr double kTiny = 1 << 16;
+
+  const bool is_tiny = double(p.m) * p.n * p.k <= kTiny;
+  if (is_outmatched(machine) && !is_tiny) return "the library is faster on this processor";
+  if (p.purpose == Purpose::GateKeepInputs && !p.is_transposed &&
+      !why_few_tokens_loses(p, machine)) {
+    return "the few-token kernel is faster, even without the gate";
+  }
+  return nullptr;
 }
 
 const char* why_hopper_cannot(const Product& p, const Machine& machine) {
@@ -46,7 +66,7 @@ const char* why_hopper_cannot(const Product& p, const Machine& machine) {
   if (!has_gate(p)) return "it always ends in the gate";
   if (size_of(p.dtype) != 2) return "it takes 16-bit types only";
   if (p.has_bias || p.level != math::Level::Plain) return "it takes no bias, scale or limit";
-  if (!p.has_dense_rows || !p.fits_copy_engine || p.m == 0 || p.n % 8) {
+  if (!p.is_dense || p.is_transposed || !p.fits_copy_engine || p.m == 0 || p.n % 8) {
     return "the copy engine can't step through the operands";
   }
   return nullptr;
@@ -69,35 +89,6 @@ const char* why_hopper_loses(const Product& p, const Machine& machine) {
   return pays ? nullptr : "its tiles would leave too much of the card idle";
 }
 
-const char* why_onednn_cannot(const Product& p, const Machine& machine) {
-  if (machine.is_card || !machine.has_onednn) return "the device has no oneDNN";
-  if (has_gate(p)) return "it has no such epilogue";
-  if (p.dtype == DType::Float64) return "it computes in float32";
-  return p.m && p.n && p.k ? nullptr : "a dimension is empty";
-}
-
-const char* why_onednn_loses(const Product& p, const Machine& machine) {
-  // Below this many multiplications, a product takes less time than oneDNN does to start one.
-  constexpr double kTiny = 3 << 20, kTinyIn16Bits = 1 << 15;
-  // With a shorter sum the time goes into writing the result, which only `mm` puts on huge pages.
-  constexpr int64_t kShallow = 64;
-  // A transposed left factor is copied for oneDNN. That pays from this many multiplications in all,
-  // and this many for each of its elements.
-  constexpr double kWorthTransposing = 1 << 24, kUsesPerCopy = 128;
-
-  if (machine.library_is_fast) return "torch.mm is as fast in this dtype";
-  const double multiplications = double(p.m) * p.n * p.k;
-  const bool is_float32 = p.dtype == DType::Float32;
-  if (multiplications < (is_float32 ? kTiny : kTinyIn16Bits)) return "the product is tiny";
-  if (!is_float32) return nullptr;
-  if (p.k < kShallow) return "the sums are too short";
-  const bool copies = p.purpose == Purpose::WeightGradient || !p.has_dense_rows;
-  if (copies && (multiplications < kWorthTransposing || p.n < kUsesPerCopy)) {
-    return "copying an operand would cost more than it gains";
-  }
-  return nullptr;
-}
-
 using Rule = const char*(const Product&, const Machine&);
 
 const char* apply(Route route, Rule* cannot, Rule* loses, const Product& p,
@@ -113,10 +104,10 @@ const char* refusal(Route route, const Product& p, const Machine& machine) {
   switch (route) {
     case Route::FewTokens:
       return apply(route, why_few_tokens_cannot, why_few_tokens_loses, p, machine);
+    case Route::ManyTokens:
+      return apply(route, why_many_tokens_cannot, why_many_tokens_loses, p, machine);
     case Route::HopperGemm:
       return apply(route, why_hopper_cannot, why_hopper_loses, p, machine);
-    case Route::OneDnn:
-      return apply(route, why_onednn_cannot, why_onednn_loses, p, machine);
     case Route::Library:
       return has_gate(p) ? "it has no such epilogue" : nullptr;
     case Route::Unfused:
@@ -126,7 +117,8 @@ const char* refusal(Route route, const Product& p, const Machine& machine) {
 }
 
 Route choose_route(const Product& product, const Machine& machine) {
-  for (const Route route : {Route::FewTokens, Route::HopperGemm, Route::OneDnn, Route::Library}) {
+  for (const Route route :
+       {Route::FewTokens, Route::ManyTokens, Route::HopperGemm, Route::Library}) {
     if (!refusal(route, product, machine)) return route;
   }
   return Route::Unfused;

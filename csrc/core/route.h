@@ -9,25 +9,23 @@ namespace glu::core {
 
 // In the order of preference.
 enum class Route : uint8_t {
-  FewTokens,   // our kernel, which reads each weight once
+  FewTokens,   // our kernel that reads each weight once, with the inputs in the lanes
+  ManyTokens,  // our CPU kernel with the tokens in the lanes
   HopperGemm,  // our CUTLASS GEMM, with the gate as its epilogue
-  OneDnn,      // PyTorch's oneDNN in float32, on panels of the operands where it has to
   Library,     // torch.mm
   Unfused,     // for a product with a gate: each step by itself, on a route of its own
 };
-constexpr const char* kRouteNames[] = {"few_tokens", "hopper_gemm", "onednn", "library", "unfused"};
+constexpr const char* kRouteNames[] = {"few_tokens", "many_tokens", "hopper_gemm", "library",
+                                       "unfused"};
 
 // What the product is for.
 enum class Purpose : uint8_t {
   Linear,          // x weight^T + bias
   Gate,            // two of those and the gate
   GateKeepInputs,  // the same, and the gate's inputs are results too
-  InputGradient,   // grad_output weight
-  WeightGradient,  // grad_output^T x, whose K counts the tokens
   GateGradient,    // the input gradient of the down projection, and the gate's derivative
 };
-constexpr const char* kPurposeNames[] = {
-    "linear", "gate", "gate_keep_inputs", "input_gradient", "weight_gradient", "gate_gradient"};
+constexpr const char* kPurposeNames[] = {"linear", "gate", "gate_keep_inputs", "gate_gradient"};
 
 // An M x K matrix times a K x N one.
 struct Product {
@@ -37,7 +35,10 @@ struct Product {
   int64_t m, n, k;
   math::Level level = math::Level::Plain;  // of the gate, if there is one
   bool has_bias = false;
-  bool has_dense_rows = true;    // every operand; on a card they are aligned to 16 bytes too
+  bool is_dense = true;  // every operand, in its rows or its columns; on a card, aligned too
+  bool is_transposed =
+      false;                 // an operand is dense in its columns alone, as in a gradient's product
+  bool accumulates = false;  // it is added to an earlier result
   bool fits_copy_engine = true;  // Hopper's can step through the operands
 };
 
@@ -47,8 +48,7 @@ struct Machine {
   bool has_few_tokens_kernel = true;
   bool is_portable = false;  // the CPU kernels use no more than 16-byte registers
   bool has_amx = false;
-  bool has_onednn = false;
-  bool library_is_fast = true;  // torch.mm is as good as oneDNN in float32 would be
+  bool library_has_dtype = true;  // otherwise torch.mm is a plain loop
   bool has_hopper_gemm = false;
   int multiprocessors = 0;
   std::optional<Route> forced;  // by a test: it serves whatever it can, fast or not

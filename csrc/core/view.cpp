@@ -88,6 +88,14 @@ bool View::is(const View& other) const {
   return true;
 }
 
+bool find_layout(std::string_view name, Layout& layout) {
+  layout = Layout::Separate;
+  if (name == "gate_first") layout = Layout::GateFirst;
+  if (name == "gate_last") layout = Layout::GateLast;
+  if (name == "interleaved") layout = Layout::Interleaved;
+  return layout != Layout::Separate;
+}
+
 void split(Layout layout, int dim, View& gate, View& up) {
   gate.size[dim] /= 2;
   const int64_t step = gate.stride[dim], width = gate.size[dim];

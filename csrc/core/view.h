@@ -1,6 +1,8 @@
 // A tensor as a pointer and strides.
 #pragma once
 
+#include <string_view>
+
 #include "problem.h"
 
 namespace glu::core {
@@ -36,6 +38,9 @@ struct View {
 
 // How one tensor holds both gate and up.
 enum class Layout { Separate, GateFirst, GateLast, Interleaved };
+
+// False if no packed layout has this name.
+bool find_layout(std::string_view name, Layout& layout);
 
 // Makes `gate`, which is packed along `dim`, the gate's half, and `up` the other.
 void split(Layout layout, int dim, View& gate, View& up);

@@ -11,9 +11,6 @@ constexpr int64_t kTile = 512;
 // Rows per partial sum: enough that the partial sums cost a few percent of the traffic.
 constexpr int64_t kSumRows = 64;
 
-// Rows of weights per step of a product: threads then share no cache line of the result.
-constexpr int64_t kPanelRows = 32;
-
 // The unit of work of the shared and staged kernels.
 GLU_INLINE Block block_for(int64_t columns) {
   return {kTile, columns * kSumRows < kTile ? kTile / columns : kSumRows};
@@ -42,23 +39,54 @@ GLU_INLINE bool shares_gate(const Problem& p) {
 using DirectKernel = void(const Problem&, int64_t begin, int64_t end, bool stream);
 // Blocks [begin, end): of any problem for `staged`, and of one that shares its gate for `shared`.
 using BlockKernel = void(const Problem&, int64_t begin, int64_t end);
-// Outputs [begin, end) of a job.
-using JobKernel = void(const Job&, int64_t begin, int64_t end);
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// One thread's part of a job.
+struct Task {
+  const Job* job;
+  const char* packed_x;
+  char* packed_out;  // if not null, the many-token kernel writes here: the next product's packed x
+  Range outputs;
+  int token_part, token_parts;  // it takes one of so many even parts of the tokens
+  char* scratch;                // the thread's own
+};
+
+// A product is two steps, and threads share each: x is packed, and then multiplied by the weights.
+struct Matmul {
+  int64_t most_tokens;   // of one job
+  int64_t panel_tokens;  // that are multiplied together, and so are not shared out
+  int64_t output_step;   // threads divide the outputs at multiples of this
+  int64_t (*packed_bytes)(int64_t tokens, int64_t inputs);
+  int64_t (*scratch_bytes)(const Job&);
+  // Whether a thread multiplies by the weights where they are, and makes no copy of its part.
+  bool (*reads_in_place)(const Job&);
+  // Packs some inputs of every token, from a multiple of kPackedInputs on.
+  void (*pack)(const Job&, Range inputs, char* packed_x);
+  void (*multiply)(const Task&);
+};
+constexpr int64_t kPackedInputs = 64;
+
 // Gives null where this instruction set has no kernel for such weights and inputs.
-using JobKernelFinder = JobKernel*(Format, DType);
+using MatmulFinder = const Matmul*(Format, DType);
 
 struct Kernels {
   DirectKernel* direct;
   BlockKernel* shared;
   BlockKernel* staged;
-  JobKernelFinder* few_tokens;
+  MatmulFinder* few_tokens;
+  MatmulFinder* many_tokens;
 };
 
 #ifdef GLU_ISA
 namespace GLU_ISA {
 DirectKernel direct;
 BlockKernel shared, staged;
-JobKernelFinder few_tokens;
+MatmulFinder few_tokens, many_tokens;
 }  // namespace GLU_ISA
 #endif
 

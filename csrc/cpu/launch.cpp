@@ -1,12 +1,10 @@
 #include "launch.h"
 
-#define TORCH_TARGET_VERSION 0x020a000000000000  // the stable ABI of PyTorch 2.10
-#include <torch/csrc/stable/c/shim.h>
-
-#include <algorithm>
+#include <array>
 #include <atomic>
-#include <exception>
 #include <stdexcept>
+
+#include "threads.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -72,30 +70,6 @@ std::vector<Isa> detect() {
 const std::vector<Isa> available = detect();
 std::atomic<const Isa*> chosen = &available.back();
 
-template <class F>
-void parallel_for(int64_t count, int64_t grain, F body) {
-  if (count <= grain) return body(0, count);
-  // PyTorch's C interface would reduce an exception to a code, so the first one is carried past it.
-  std::exception_ptr failure;
-  std::atomic_flag has_failed = ATOMIC_FLAG_INIT;
-  auto guarded = [&](int64_t begin, int64_t end) {
-    try {
-      body(begin, end);
-    } catch (...) {
-      if (!has_failed.test_and_set()) failure = std::current_exception();
-    }
-  };
-  const auto call = [](int64_t begin, int64_t end, void* f) {
-    (*static_cast<decltype(guarded)*>(f))(begin, end);
-  };
-  if (torch_parallel_for(0, count, grain, call, &guarded) != 0) {
-    throw std::runtime_error("PyTorch's thread pool failed");
-  }
-  if (failure) std::rethrow_exception(failure);
-}
-
-int64_t panels_of(const Job& job) { return job.tokens ? ceil_div(job.outputs, kPanelRows) : 0; }
-
 }  // namespace
 
 std::vector<std::string> isas() {
@@ -118,24 +92,25 @@ void set_isa(const std::string& name) {
 
 bool is_portable() { return chosen == &available.front(); }
 
-bool has_amx() {
+bool has_amx([[maybe_unused]] DType dtype) {
 #ifdef __x86_64__
-  static const bool found = [] {
-    unsigned a, b, c, d;
-    return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);  // AMX-BF16
-  }();
-  return found;
-#else
-  return false;
+  // Asked once, since a virtual machine takes microseconds to answer.
+  static const auto features = [](unsigned leaf) {
+    std::array<unsigned, 4> r{};
+    __get_cpuid_count(7, leaf, &r[0], &r[1], &r[2], &r[3]);
+    return r;
+  };
+  static const bool for_bfloat16 = features(0)[3] >> 22 & 1, for_float16 = features(1)[0] >> 21 & 1;
+  if (dtype == DType::BFloat16) return for_bfloat16;
+  if (dtype == DType::Float16) return for_float16;
 #endif
+  return false;
 }
 
-bool has_few_tokens_kernel(Format format, DType dtype) {
-  return chosen.load()->kernels->few_tokens(format, dtype) != nullptr;
-}
+const Kernels& chosen_kernels() { return *chosen.load()->kernels; }
 
 void run(const Problem& p) {
-  const Kernels& kernels = *chosen.load()->kernels;
+  const Kernels& kernels = chosen_kernels();
   const int64_t count = p.size[0] * p.size[1] * p.planes();
   const bool long_rows = p.size[0] >= kShortRow, shared = long_rows && shares_gate(p);
   if (long_rows && !shared && p.is_direct()) {
@@ -150,33 +125,6 @@ void run(const Problem& p) {
       ceil_div(p.size[0], block.columns) * ceil_div(p.size[1], block.rows) * p.planes();
   parallel_for(blocks, ceil_div(kGrain / 2, count / blocks), [&](int64_t begin, int64_t end) {
     (shared ? kernels.shared : kernels.staged)(p, begin, end);
-  });
-}
-
-void run(const Job* jobs, int count) {
-  const Kernels& kernels = *chosen.load()->kernels;
-  int64_t panels = 0, multiplications = 0;
-  for (const Job* job = jobs; job < jobs + count; ++job) {
-    if (!kernels.few_tokens(job->weight.format, job->dtype)) {
-      throw std::logic_error("this instruction set has no few-token kernel for these weights");
-    }
-    panels += panels_of(*job);
-    multiplications += panels_of(*job) * kPanelRows * job->inputs * job->tokens;
-  }
-  if (panels == 0) return;
-  // The jobs' panels are numbered in one row, and each thread takes a run of them.
-  const int64_t grain = ceil_div(4 * kGrain, multiplications / panels);
-  parallel_for(panels, grain, [&](int64_t begin, int64_t end) {
-    int64_t first_panel = 0;
-    for (const Job* job = jobs; job < jobs + count; ++job) {
-      const int64_t from = std::max(begin - first_panel, int64_t{0});
-      const int64_t to = lesser(end - first_panel, panels_of(*job));
-      if (from < to) {
-        JobKernel* kernel = kernels.few_tokens(job->weight.format, job->dtype);
-        kernel(*job, from * kPanelRows, lesser(to * kPanelRows, job->outputs));
-      }
-      first_panel += panels_of(*job);
-    }
   });
 }
 

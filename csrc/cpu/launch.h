@@ -1,4 +1,4 @@
-// Runs the CPU kernels of the chosen instruction set on PyTorch's threads.
+// Chooses an instruction set, and runs its gate on PyTorch's threads.
 #pragma once
 
 #include <string>
@@ -13,14 +13,12 @@ std::vector<std::string> isas();
 std::string isa();
 void set_isa(const std::string& name);
 
-// Whether the chosen set is the portable one, and whether the processor has AMX for bfloat16.
-bool is_portable();
-bool has_amx();
-bool has_few_tokens_kernel(Format format, DType dtype);
+const Kernels& chosen_kernels();
+bool is_portable();  // the chosen set
+// Whether the processor has a matrix unit for `dtype`.
+bool has_amx(DType dtype);
 
 void run(const Problem& problem);
-// One parallel region for all the jobs. It is an error if one has no kernel.
-void run(const Job* jobs, int count);
 
 // Asks for huge pages under a new buffer, where page faults would cost more than the kernel.
 void advise_huge_pages(char* data, int64_t bytes);

@@ -3,6 +3,6 @@
 
 namespace glu::cpu::GLU_ISA {
 
-extern const Kernels kernels{direct, shared, staged, few_tokens};
+extern const Kernels kernels{direct, shared, staged, few_tokens, many_tokens};
 
 }

@@ -1,12 +1,13 @@
 // Binds functions without pybind11's dispatcher, which takes a fifth of the time of a small call.
 #pragma once
 
+#include "../core/library.h"
 #include "host.h"
 
 namespace glu::python {
 
 void bind_gate(py::module_& module);
-void bind_products(py::module_& module);
+void bind_layer(py::module_& module);
 void bind_routes(py::module_& module);
 
 template <class T>
@@ -43,7 +44,9 @@ void def_direct(py::module_& module, const char* name) {
     } catch (py::error_already_set& error) {
       error.restore();
     } catch (const std::bad_alloc&) {
-      set_out_of_memory_error();
+      set_out_of_memory_error("glu_ext ran out of memory for a kernel's working space");
+    } catch (const core::OutOfMemory& error) {
+      set_out_of_memory_error(error.what());
     } catch (const std::exception& error) {
       PyErr_SetString(PyExc_RuntimeError, error.what());
     }

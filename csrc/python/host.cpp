@@ -1,10 +1,11 @@
 #include "host.h"
 
 #include <ATen/dlpack.h>
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
 
+#include "../core/device.h"
+#include "../core/stable_abi.h"
 #include "../cpu/launch.h"
 
 namespace glu::python {
@@ -16,7 +17,7 @@ using core::kCpu;
 struct {
   const DLPackExchangeAPI* exchange;
   py::handle tensor_type, parameter_type, empty_like, new_empty, is_neg, storage_offset,
-      requires_grad, float64, dtype_keyword, out_of_memory, profiler_variables, profiler_flag;
+      requires_grad, dtypes[4], out_of_memory, profiler_variables, profiler_flag;
 } torch;
 
 py::object checked(PyObject* result) {
@@ -69,6 +70,23 @@ bool points_into_nothing(const View& view) {
   return address == offset.cast<uintptr_t>() * size_of(view.dtype);
 }
 
+py::tuple tuple_of(const int64_t* values, int count, int64_t unit) {
+  py::tuple tuple(count);
+  for (int i = 0; i < count; ++i) {
+    PyTuple_SET_ITEM(tuple.ptr(), i, py::int_(values[i] / unit).release().ptr());
+  }
+  return tuple;
+}
+
+// Operators call this too, without the GIL, which PyTorch needs only to report a failure.
+void* stream_of(int device) {
+  void* stream = nullptr;
+  if (torch.exchange->current_work_stream(kDLCUDA, device, &stream)) {
+    throw std::runtime_error("PyTorch has no stream for this card");
+  }
+  return stream;
+}
+
 bool is_profiling() {
   if (!torch.profiler_variables) return true;
   return PyDict_GetItem(torch.profiler_variables.ptr(), torch.profiler_flag.ptr()) != Py_False;
@@ -86,14 +104,16 @@ void import_torch() {
   torch.is_neg = keep(torch.tensor_type.attr("is_neg"));
   torch.storage_offset = keep(torch.tensor_type.attr("storage_offset"));
   torch.requires_grad = PyUnicode_InternFromString("requires_grad");
-  torch.float64 = keep(module.attr("float64"));
-  torch.dtype_keyword = keep(py::make_tuple("dtype"));
+  for (size_t i = 0; i < std::size(kDTypeNames); ++i) {
+    torch.dtypes[i] = keep(module.attr(kDTypeNames[i]));
+  }
   torch.out_of_memory = keep(module.attr("OutOfMemoryError"));
   torch.exchange = torch.tensor_type.attr("__dlpack_c_exchange_api__").cast<py::capsule>();
   if (torch.exchange->header.version.major != DLPACK_MAJOR_VERSION) {
     throw py::import_error(
         "this PyTorch has another version of DLPack; rebuild glu_ext against it");
   }
+  core::current_stream = stream_of;
 }
 
 void watch_profiler_flag(py::dict variables, py::str name) {
@@ -101,9 +121,8 @@ void watch_profiler_flag(py::dict variables, py::str name) {
   torch.profiler_flag = name.release();
 }
 
-void set_out_of_memory_error() {
-  PyErr_SetString(torch.out_of_memory.ptr(),
-                  "glu_ext ran out of memory for a kernel's working space");
+void set_out_of_memory_error(const char* message) {
+  PyErr_SetString(torch.out_of_memory.ptr(), message);
 }
 
 bool read(py::handle tensor, View& view) {
@@ -137,49 +156,24 @@ void Host::own(PyObject* tensor, View& view) {
   made[count++] = std::move(owned);
 }
 
-void Host::new_empty(const View& like, const int64_t* size, int ndim, bool float64, View& result) {
-  py::tuple shape(ndim);
-  for (int d = 0; d < ndim; ++d)
-    PyTuple_SET_ITEM(shape.ptr(), d, py::int_(size[d]).release().ptr());
-  PyObject* arguments[] = {handle_of(like).ptr(), shape.ptr(), torch.float64.ptr()};
-  PyObject* keywords = float64 ? torch.dtype_keyword.ptr() : nullptr;
-  own(PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 2, keywords), result);
-}
-
 void Host::empty(const View& like, const int64_t* size, int ndim, View& result) {
-  new_empty(like, size, ndim, false, result);
-}
-
-void Host::empty_float64(const View& like, const int64_t* size, int ndim, View& result) {
-  new_empty(like, size, ndim, true, result);
+  const py::tuple shape = tuple_of(size, ndim, 1);
+  PyObject* arguments[] = {handle_of(like).ptr(), shape.ptr()};
+  own(PyObject_Vectorcall(torch.new_empty.ptr(), arguments, 2, nullptr), result);
 }
 
 void Host::empty_like(const View& like, View& result) {
   own(PyObject_CallOneArg(torch.empty_like.ptr(), handle_of(like).ptr()), result);
 }
 
-void Host::fill_with_zeros(const View& tensor) { handle_of(tensor).attr("zero_")(); }
-
-void Host::sum_into(const View& parts, const View& target) {
-  py::list axes, shape, strides;
-  for (int axis = 0; axis < target.ndim; ++axis) {
-    if (parts.size[axis] != target.size[axis]) axes.append(axis);
-    shape.append(target.size[axis]);
-    strides.append(target.stride[axis] / size_of(target.dtype));
-  }
-  py::object total = tensor_of(parts);
-  if (!axes.empty()) total = total.attr("sum")(axes, true);
-  handle_of(target).attr("as_strided")(shape, strides).attr("copy_")(total);
-}
-
-void* Host::current_stream(int device) {
-  void* stream = nullptr;
-  if (torch.exchange->current_work_stream(kDLCUDA, device, &stream)) throw py::error_already_set();
-  return stream;
+void Host::empty_in_order_of(const View& like, DType dtype, View& result) {
+  const py::object model = handle_of(like).attr("as_strided")(
+      tuple_of(like.size, like.ndim, 1), tuple_of(like.stride, like.ndim, size_of(like.dtype)));
+  own(torch.empty_like(model, py::arg("dtype") = torch.dtypes[int(dtype)]).release().ptr(), result);
 }
 
 void Host::begin_kernel(const char* name, bool is_long) {
-  if (is_profiling()) {
+  if (name && is_profiling()) {
     AtenRecordFunctionHandle event = nullptr;
     if (aoti_record_function_start(name, nullptr, nullptr, 0, &event) == 0) profiler_event = event;
   }

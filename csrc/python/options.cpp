@@ -53,16 +53,12 @@ Gating read_gating(py::handle gating) {
 }
 
 bool read_layout(py::handle name, core::Layout& layout) {
-  using core::Layout;
-  layout = Layout::Separate;
+  layout = core::Layout::Separate;
   if (!PyUnicode_Check(name.ptr())) return name.is_none();
-  const auto is = [&](const char* text) {
-    return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
-  };
-  if (is("gate_first")) layout = Layout::GateFirst;
-  if (is("gate_last")) layout = Layout::GateLast;
-  if (is("interleaved")) layout = Layout::Interleaved;
-  return layout != Layout::Separate;
+  Py_ssize_t length;
+  const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &length);
+  if (!text) PyErr_Clear();
+  return text && core::find_layout({text, size_t(length)}, layout);
 }
 
 }  // namespace glu::python

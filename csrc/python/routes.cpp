@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "../core/device.h"
+#include "../cpu/engine.h"
 #include "bind.h"
 #include "options.h"
 
@@ -11,8 +12,6 @@ namespace glu::python {
 namespace {
 
 using namespace core;
-
-constexpr const char* kDTypeNames[] = {"float32", "bfloat16", "float16", "float64"};
 
 template <class Enum, size_t N>
 Enum named(const char* const (&names)[N], const std::string& name) {
@@ -22,7 +21,8 @@ Enum named(const char* const (&names)[N], const std::string& name) {
 }
 
 Product make_product(const std::string& purpose, const std::string& dtype, int64_t m, int64_t n,
-                     int64_t k, py::handle gating, bool has_bias, bool has_dense_rows) {
+                     int64_t k, py::handle gating, bool has_bias, bool is_dense,
+                     bool is_transposed) {
   return {named<Purpose>(kPurposeNames, purpose),
           Format::Dense,
           named<DType>(kDTypeNames, dtype),
@@ -31,7 +31,27 @@ Product make_product(const std::string& purpose, const std::string& dtype, int64
           k,
           read_gating(gating).level,
           has_bias,
-          has_dense_rows};
+          is_dense,
+          is_transposed};
+}
+
+// How the CPU's threads divide a product: for each, the inputs that it packs, its outputs, its part
+// of the tokens and the number of such parts.
+py::list shares(const std::string& route, const Product& product, int threads) {
+  const cpu::Engine engine(
+      cpu_matmul(named<Route>(kRouteNames, route), product.format, product.dtype));
+  Job job{product.dtype, product.m, product.n, product.k};
+  job.weight.is_transposed = product.is_transposed;
+  const auto range = [](cpu::Range r) {
+    return py::handle(reinterpret_cast<PyObject*>(&PyRange_Type))(r.begin, r.end);
+  };
+  py::list found;
+  for (int thread = 0; thread < threads; ++thread) {
+    const cpu::Share share = engine.share_of(job, thread, threads);
+    found.append(py::make_tuple(range(share.inputs), range(share.outputs), share.token_part,
+                                share.token_parts));
+  }
+  return found;
 }
 
 }  // namespace
@@ -40,15 +60,15 @@ void bind_routes(py::module_& module) {
   using namespace py::literals;
   py::class_<Product>(module, "Product")
       .def(py::init(&make_product), "purpose"_a, "dtype"_a, "m"_a, "n"_a, "k"_a,
-           "gating"_a = "silu", "has_bias"_a = false, "has_dense_rows"_a = true);
+           "gating"_a = "silu", "has_bias"_a = false, "is_dense"_a = true,
+           "is_transposed"_a = false);
   py::class_<Machine>(module, "Machine")
       .def(py::init<>())
       .def_readwrite("is_card", &Machine::is_card)
       .def_readwrite("has_few_tokens_kernel", &Machine::has_few_tokens_kernel)
       .def_readwrite("is_portable", &Machine::is_portable)
       .def_readwrite("has_amx", &Machine::has_amx)
-      .def_readwrite("has_onednn", &Machine::has_onednn)
-      .def_readwrite("library_is_fast", &Machine::library_is_fast)
+      .def_readwrite("library_has_dtype", &Machine::library_has_dtype)
       .def_readwrite("has_hopper_gemm", &Machine::has_hopper_gemm)
       .def_readwrite("multiprocessors", &Machine::multiprocessors);
 
@@ -65,13 +85,10 @@ void bind_routes(py::module_& module) {
   module.def("force_route", [](const std::optional<std::string>& route) {
     forced_route = route ? std::optional(named<Route>(kRouteNames, *route)) : std::nullopt;
   });
-  module.def("set_cpu_libraries", [](bool has_onednn, const std::vector<std::string>& slow_dtypes) {
-    cpu_libraries = {};
-    cpu_libraries.has_onednn = has_onednn;
-    for (const std::string& dtype : slow_dtypes) {
-      cpu_libraries.mm_is_fast[int(named<DType>(kDTypeNames, dtype))] = false;
-    }
+  module.def("set_cpu_library_lacks", [](const std::string& dtype) {
+    cpu_library_has[int(named<DType>(kDTypeNames, dtype))] = false;
   });
+  module.def("shares", shares, "route"_a, "product"_a, "threads"_a);
 }
 
 }  // namespace glu::python

@@ -1,4 +1,4 @@
-"""The gate's kernels as PyTorch operators, and their place in autograd."""
+"""The gate's kernels in autograd, and as operators."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,124 +7,100 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from .._runtime.checkpointing import marker
-from .._runtime.extension import has_kernels, kernels, result_or_error
+from .._runtime.extension import kernels, result_or_error
 from .._runtime.operators import (
+    as_bits,
     as_dense,
-    call_below_autograd,
-    define,
+    define_bare,
+    define_differentiable,
     drop_none,
+    from_bits,
     is_transformed,
     restore_none,
     wants_torch_form,
 )
-from .._runtime.torch_private import bare_apply, is_plain_eager
+from .._runtime.torch_private import bare_apply, below_autograd, is_plain_eager
 from ..gating import GATING_SCHEMA, Gating, as_gating, decode, encode
 from . import torch_form
 from .checks import checked_operands
 from .operands import Operands, empty_result
 
-_SCHEMA = (
-    "Tensor gate, Tensor? up, Tensor? gate_bias, Tensor? up_bias, Tensor? beta, "
-    f"Tensor? row_scale, {GATING_SCHEMA}, str? layout, int dim"
+# What is seldom given comes last: a call takes longer for each argument that Python passes.
+SCHEMA = (
+    f"Tensor gate, Tensor? up, {GATING_SCHEMA}, str? layout=None, int dim=-1, "
+    "Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? beta=None, Tensor? row_scale=None"
 )
-_Call = tuple[Operands, Gating, str | None, int]
+_BACKWARD = f"(Tensor grad_output, int needs, {SCHEMA}) -> Tensor[]"
 
 
-def _unpack(
+def pack(operands: Operands, gating: Gating, layout: str | None, dim: int) -> tuple[Any, ...]:
+    """A call as the arguments of `SCHEMA`."""
+    gate, up, *others = operands
+    return gate, up, *encode(gating), layout, dim, *others
+
+
+def unpack(
     gate: Tensor,
     up: Tensor | None,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    beta: Tensor | None,
-    row_scale: Tensor | None,
     activation: str,
-    up_activation: str,
     constants: Sequence[float],
-    layout: str | None,
-    dim: int,
-) -> _Call:
-    operands = Operands(gate, up, gate_bias, up_bias, beta, row_scale)
-    return operands, decode(activation, up_activation, constants), layout, dim
-
-
-def _checked(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Operands:
-    operands = checked_operands(operands, gating, layout, dim)
-    if not has_kernels(operands.gate.device):
-        raise RuntimeError(f"glu_ext was built with no kernels for {operands.gate.device}")
-    return operands
+    layout: str | None = None,
+    dim: int = -1,
+    *others: Tensor | None,
+) -> tuple[Operands, Gating, str | None, int]:
+    """The reverse, with the checks."""
+    gating = decode(activation, constants)
+    return checked_operands(Operands(gate, up, *others), gating, layout, dim), gating, layout, dim
 
 
 def run_forward(
     operands: Operands, gating: Gating, layout: str | None, dim: int, out: Tensor | None = None
 ) -> Tensor:
     """The result, outside autograd, given arguments that passed the checks."""
-    if out is None:
-        out = empty_result(operands, layout, dim)
     return result_or_error(kernels.gated(*operands, gating, layout, dim, out, True))
 
 
-def _forward_shortcut(
-    operands: Operands, gating: Gating, layout: str | None, dim: int
-) -> Tensor | None:
-    return kernels.gated(*operands, gating, layout, dim, None, False)
+def _forward_fake(*arguments: Any) -> Tensor:
+    operands, _, layout, dim = unpack(*arguments)
+    return empty_result(operands, layout, dim)
 
 
-def _forward_kernel(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
-    if kernels and (result := _forward_shortcut(operands, gating, layout, dim)) is not None:
-        return result
-    return run_forward(_checked(operands, gating, layout, dim), gating, layout, dim)
-
-
-def _forward_differentiable(
-    operands: Operands, gating: Gating, layout: str | None, dim: int
-) -> Tensor:
+def _forward_differentiable(*arguments: Any) -> Tensor:
+    operands, gating, layout, dim = unpack(*arguments)
     if is_transformed(operands):
-        return torch_form.gated(_checked(operands, gating, layout, dim), gating, layout, dim)
-    result = call_below_autograd("gated", *operands, *encode(gating), layout, dim)
-    return attach_to_graph((result, gating, layout, dim), *operands)
+        return torch_form.gated(operands, gating, layout, dim)
+    with below_autograd():
+        result = forward_operator(*arguments)
+    return attach_to_graph((result, (gating, layout, dim)), *operands)
 
 
-define(
-    f"gated({_SCHEMA}) -> Tensor",
-    unpack=_unpack,
-    kernel=_forward_kernel,
-    fake=lambda operands, gating, layout, dim: empty_result(operands, layout, dim),
-    shortcut=_forward_shortcut,
+def _backward_fake(grad_output: Tensor, needs: int, *arguments: Any) -> list[Tensor]:
+    operands: Any = unpack(*arguments)[0]
+    wanted = from_bits(needs, len(operands))
+    return [torch.empty_like(t) for t, need in zip(operands, wanted, strict=True) if need]
+
+
+def _backward_differentiable(grad_output: Tensor, needs: int, *arguments: Any) -> list[Tensor]:
+    wanted = from_bits(needs, len(Operands._fields))
+    return drop_none(torch_form.gradients(grad_output, wanted, *unpack(*arguments)))
+
+
+# For modes and `make_fx`, whose graphs may be differentiated later.
+forward_operator = define_differentiable(
+    f"gated({SCHEMA}) -> Tensor",
+    kernel="gate_forward",
+    fake=_forward_fake,
     differentiable=_forward_differentiable,
 )
-
-
-def _backward_shortcut(grad_output: Tensor, needs: list[bool], call: _Call) -> list[Tensor] | None:
-    found = kernels.gated_backward(grad_output, tuple(needs), *call, None)
-    return None if found is None else drop_none(found)
-
-
-def _backward_kernel(grad_output: Tensor, needs: list[bool], call: _Call) -> list[Tensor]:
-    if kernels and (found := _backward_shortcut(grad_output, needs, call)) is not None:
-        return found
-    _, gating, layout, dim = call
-    return result_or_error(
-        _backward_shortcut(grad_output, needs, (_checked(*call), gating, layout, dim))
-    )
-
-
-def _backward_fake(grad_output: Tensor, needs: list[bool], call: _Call) -> list[Tensor]:
-    operands: Any = call[0]
-    return [torch.empty_like(t) for t, need in zip(operands, needs, strict=True) if need]
-
-
-def _backward_differentiable(grad_output: Tensor, needs: list[bool], call: _Call) -> list[Tensor]:
-    _, gating, layout, dim = call
-    return drop_none(torch_form.gradients(grad_output, needs, _checked(*call), gating, layout, dim))
-
-
-define(
-    f"gated_backward(Tensor grad_output, bool[] needs, {_SCHEMA}) -> Tensor[]",
-    unpack=lambda grad_output, needs, *forward: (grad_output, needs, _unpack(*forward)),
-    kernel=_backward_kernel,
+backward_operator = define_differentiable(
+    f"gated_backward{_BACKWARD}",
+    kernel="gate_backward",
     fake=_backward_fake,
-    shortcut=_backward_shortcut,
     differentiable=_backward_differentiable,
+)
+bare_forward = define_bare(f"_gated({SCHEMA}) -> Tensor", kernel="gate_forward", fake=_forward_fake)
+bare_backward = define_bare(
+    f"_gated_backward{_BACKWARD}", kernel="gate_backward", fake=_backward_fake
 )
 
 
@@ -135,6 +111,7 @@ def gradients(
     gating: Gating | str,
     layout: str | None,
     dim: int,
+    operator: Any = backward_operator,
 ) -> Sequence[Tensor | None]:
     """The gradients of ``tensors``, the first few Operands, in whatever state PyTorch is."""
     if not is_grad_enabled() and is_plain_eager():
@@ -147,9 +124,7 @@ def gradients(
     if wants_torch_form(grad_output):
         found = torch_form.gradients(grad_output, all_needs, operands, gating, layout, dim)
     else:
-        found = torch.ops.glu_ext.gated_backward(
-            grad_output, all_needs, *operands, *encode(gating), layout, dim
-        )
+        found = operator(grad_output, as_bits(all_needs), *pack(operands, gating, layout, dim))
         found = restore_none(found, all_needs)
     return found[: len(tensors)]
 
@@ -169,18 +144,20 @@ def _can_do_without_up(gate: Tensor, up: Tensor, gating: Gating) -> bool:
 class GatedFunction(torch.autograd.Function):
     """Puts a result that the kernel has computed into the graph.
 
-    The arguments are ``(result, gating, layout, dim)``, then ``gate`` and ``up`` or all operands.
+    The first argument is the result and a tuple of the arguments of `gradients` from
+    ``gating`` on. Then come ``gate`` and ``up``
+    or all operands.
     """
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], gate: Tensor, up: Any, *others: Any) -> Tensor:
-        result, ctx.gating, ctx.layout, ctx.dim = call
+        result, ctx.options = call
         _, need_gate, need_up, *need_others = ctx.needs_input_grad
         if (
             need_up
             and not need_gate
             and not any(need_others)
-            and _can_do_without_up(gate, up, as_gating(ctx.gating))
+            and _can_do_without_up(gate, up, as_gating(ctx.options[0]))
         ):
             up = gate
         ctx.save_for_backward(marker(), gate, up, *others)
@@ -192,9 +169,7 @@ class GatedFunction(torch.autograd.Function):
         needs = ctx.needs_input_grad[1:]
         if grad_output is None:
             return None, *[None] * len(needs)
-        return None, *gradients(
-            grad_output, needs, ctx.saved_tensors[1:], ctx.gating, ctx.layout, ctx.dim
-        )
+        return None, *gradients(grad_output, needs, ctx.saved_tensors[1:], *ctx.options)
 
 
 attach_to_graph = bare_apply(GatedFunction)

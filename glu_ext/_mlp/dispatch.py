@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from .._runtime import backend
 from .._runtime.autocast import cast, may_autocast
 from .._runtime.checkpointing import as_in_first_pass, is_repeating
-from .._runtime.extension import kernels
+from .._runtime.extension import kernels, result_or_error
 from .._runtime.interception import are_products_replaced, has_foreign_mode
 from .._runtime.operators import are_addressable, drop_none, needs_gradients
 from .._runtime.torch_private import (
@@ -20,7 +20,7 @@ from .._runtime.torch_private import (
     needs_standard_operators,
 )
 from ..gating import Gating, as_gating, encode
-from . import graph, native, operators, passes, plain  # noqa: F401 (operators defines them)
+from . import graph, operators, plain
 from .layer import Layer, tensors_of
 
 
@@ -48,14 +48,11 @@ def run_if_ordinary(
     ):
         return None
     if not (is_grad_enabled() and kernels.any_requires_grad(*fields)):
-        found = kernels.mlp(*fields, gating)
-        if type(found) is not str:
-            return found
-        return passes.infer_in_tiles(Layer(*fields), as_gating(gating), route=found)
-    if kernels.is_ordinary_layer(*fields) and not has_saved_tensors_hooks():
+        return kernels.mlp(fields, gating)
+    if kernels.is_ordinary_layer(fields) and not has_saved_tensors_hooks():
         layer = Layer(*fields)
         if _gate_learns(layer):
-            return graph.train(native, layer, as_gating(gating), recompute)
+            return graph.train(layer, as_gating(gating), recompute)
     return None
 
 
@@ -74,13 +71,12 @@ def run(layer: Layer, gating: Gating, recompute: bool, cast_to: torch.dtype | No
         tensors: list[Any] = [None if t is None else cast(t, cast_to) for t in tensors_of(layer)]
         layer = Layer(*tensors)._replace(layout=layer.layout)
     if is_dynamo_compiling():
-        keep = trains and form is Form.FUSED
-        return torch.ops.glu_ext.gated_mlp(*layer, *encode(gating), keep)[0]
+        return operators.gated_mlp(*layer, *encode(gating), form is Form.FUSED_RECOMPUTED)
     if not trains:
-        return passes.infer(layer, gating)
+        return result_or_error(kernels.mlp(layer, gating))
     # A repeat has the form of its first pass even where kernels can't be called just now.
-    steps = native if are_addressable(tensors_of(layer)) and not are_products_replaced() else plain
-    return graph.train(steps, layer, gating, form is Form.FUSED_RECOMPUTED, is_repeating())
+    is_native = are_addressable(tensors_of(layer)) and not are_products_replaced()
+    return graph.train(layer, gating, form is Form.FUSED_RECOMPUTED, is_native, is_repeating())
 
 
 def _run_plain(gating: Gating, *fields: Any) -> Tensor:

@@ -13,7 +13,7 @@ costs no product that PyTorch's own would not:
 With ``recompute``, RecomputedFunction is the whole layer, and keeps ``x`` alone.
 """
 
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,30 +21,29 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._runtime.checkpointing import marker
+from .._runtime.extension import kernels, result_or_error
 from .._runtime.operators import as_dense
 from .._runtime.torch_private import bare_apply, is_gradient_wanted
 from ..gating import Gating
-from . import native, passes, plain
-from .layer import Layer, as_rows, from_rows
+from . import backward, plain
+from .layer import Layer, as_rows
 
 # Below this many multiplications in a product, a node in Python takes longer than it can save.
 _TINY = 1 << 15
 
 
 def train(
-    steps: ModuleType, layer: Layer, gating: Gating, recompute: bool, is_repeat: bool = False
+    layer: Layer, gating: Gating, recompute: bool, is_native: bool = True, is_repeat: bool = False
 ) -> Tensor:
-    """The layer's result, in the graph."""
+    """The layer's result, in the graph. Unless ``is_native``, the forward products are PyTorch's."""
     x, w_gate, w_up, w_down, b_gate, b_up, b_down, layout = layer
-    if x.ndim > 2 and not x.is_contiguous():
-        x = as_rows(x).view(x.shape)  # where that copies, F.linear too keeps the copy and not x
-    leading = x.shape[:-1]
+    x = _as_linear_keeps(x)
 
     if recompute:
 
         def compute() -> Tensor:
-            if steps is native:
-                return passes.infer(layer, gating)
+            if is_native:
+                return result_or_error(kernels.mlp(layer, gating))
             return plain.whole_layer(layer, gating).detach()
 
         node = _recomputed
@@ -52,20 +51,52 @@ def train(
     else:
         hidden = None
         if x.numel() * w_gate.shape[0] < _TINY:
-            gate, up = plain.branches(as_rows(x), layer)
+            gate, up = plain.branches(x, layer)
         else:
             tensors = *map(_off_leaf, (x, w_gate, w_up)), b_gate, b_up
-            gate, up, (hidden,) = _branches(*tensors, steps, layer, gating)
+            gate, up, (hidden,) = _branches(*tensors, layer, gating, is_native)
 
         def compute() -> Tensor:
-            rows = steps.gate_of(gate, up, layout, gating) if hidden is None else hidden
-            return from_rows(steps.linear(rows, w_down, b_down), leading)
+            rows = plain.gate_of(gate, up, layout, gating) if hidden is None else hidden
+            return _product(rows, w_down, b_down, is_native)
 
         node, inputs = _down, (gate, _off_leaf(w_down), up, b_down)
 
-    if not is_repeat:
-        return node(*inputs, layout, gating, compute)
-    result = node(*inputs, layout, gating, lambda: x.new_empty((*leading, len(w_down))))
+    if is_repeat:
+        return _save_then_compute(node, (*inputs, layout, gating), compute, x, w_down)
+    return node(*inputs, layout, gating, compute)
+
+
+def train_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, is_native: bool, is_repeat: bool
+) -> Tensor:
+    """The same for one projection."""
+    x = _as_linear_keeps(x)
+    inputs = _off_leaf(x), _off_leaf(weight), bias
+
+    def compute() -> Tensor:
+        return _product(x, weight, bias, is_native)
+
+    if is_repeat:
+        return _save_then_compute(_linear, inputs, compute, x, weight)
+    return _linear(*inputs, compute)
+
+
+def _as_linear_keeps(x: Tensor) -> Tensor:
+    """Where it has to copy ``x``, `F.linear` too keeps the copy in its place."""
+    return as_rows(x).view(x.shape) if x.ndim > 2 and not x.is_contiguous() else x
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, is_native: bool) -> Tensor:
+    if is_native:
+        return result_or_error(kernels.linear(x, weight, bias, False))
+    return plain.linear(x, weight, bias).detach()  # no view, since a node's may not be changed
+
+
+def _save_then_compute(
+    node: Any, inputs: tuple[Any, ...], compute: Callable[[], Tensor], x: Tensor, weight: Tensor
+) -> Tensor:
+    result = node(*inputs, lambda: x.new_empty((*x.shape[:-1], len(weight))))
     with torch.no_grad():  # not reached if the repeat has all that it came for
         return result.copy_(compute())
 
@@ -101,25 +132,29 @@ class BranchesFunction(torch.autograd.Function):
         w_up: Any,
         b_gate: Any,
         b_up: Any,
-        steps: ModuleType,
         layer: Layer,
         gating: Gating,
+        is_native: bool,
     ) -> tuple[Tensor, Any, tuple[Tensor]]:
         need_x, need_w_gate, need_w_up, *_ = ctx.needs_input_grad
         weights = (w_gate, w_up) if need_x else (None, None)
         ctx.save_for_backward(x if need_w_gate or need_w_up else None, *weights)
-        ctx.leading = x.shape[:-1]
         ctx.set_materialize_grads(False)
-        gate, up, hidden = steps.hidden(as_rows(x), layer, gating)
+        if is_native:
+            gate, up, hidden = result_or_error(kernels.hidden(layer, gating))
+        else:
+            gate, up, hidden = plain.hidden(x, layer, gating)
         return gate, up, (hidden,)
 
     @staticmethod
-    def backward(ctx: Any, d_gate: Any, d_up: Any, _: None) -> tuple[Any, ...]:
+    def backward(ctx: Any, d_gate: Any, d_up: Any, _hidden: None) -> tuple[Any, ...]:
         x, w_gate, w_up = ctx.saved_tensors
-        steps = passes.backward_steps(d_gate, d_up)
-        needs = _wanted(ctx, 3)[:5]
-        found = passes.branches_backward(steps, d_gate, d_up, x, w_gate, w_up, ctx.leading, needs)
-        return *found, None, None, None
+        need_x, need_w_gate, need_w_up, need_b_gate, need_b_up, *_ = _wanted(ctx, 3)
+        needs = need_x, need_w_gate, need_w_up, False, need_b_gate, need_b_up, False
+        d_x, d_w_gate, d_w_up, _, d_b_gate, d_b_up, _ = backward.of_branches(
+            d_gate, d_up, x, w_gate, w_up, needs
+        )
+        return d_x, d_w_gate, d_w_up, d_b_gate, d_b_up, None, None, None
 
 
 class DownFunction(torch.autograd.Function):
@@ -148,15 +183,9 @@ class DownFunction(torch.autograd.Function):
         _, gate, up, w_down = ctx.saved_tensors
         grad_output = as_dense(grad_output)
         need_gate, need_weight, need_up, need_bias, *_ = _wanted(ctx, 3)
-        d_gate, d_up, d_weight, d_bias = passes.down_backward(
-            passes.backward_steps(grad_output),
-            grad_output,
-            w_down,
-            gate,
-            up,
-            ctx.layout,
-            ctx.gating,
-            (need_gate or need_up, need_weight, need_bias),
+        needs = need_gate or need_up, need_weight, need_bias
+        d_gate, d_up, d_weight, d_bias = backward.of_down(
+            grad_output, gate, up, w_down, ctx.layout, ctx.gating, needs
         )
         return d_gate, d_weight, d_up, d_bias, None, None, None
 
@@ -191,12 +220,31 @@ class RecomputedFunction(torch.autograd.Function):
         grad_output = as_dense(grad_output)
         need_x, need_w_gate, need_w_down, need_w_up, *need_biases = _wanted(ctx, 4)[:7]
         needs = need_x, need_w_gate, need_w_up, need_w_down, *need_biases
-        d_x, d_w_gate, d_w_up, d_w_down, *d_biases = passes.layer_backward(
-            passes.backward_steps(grad_output), grad_output, needs, layer, ctx.gating
+        d_x, d_w_gate, d_w_up, d_w_down, *d_biases = backward.of_layer(
+            grad_output, layer, ctx.gating, needs
         )
         return d_x, d_w_gate, d_w_down, d_w_up, *d_biases, None, None, None
 
 
+class LinearFunction(torch.autograd.Function):
+    """One projection, whose result ``compute`` gives."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, compute: Any) -> Tensor:
+        need_x, need_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(marker(), x if need_weight else None, weight if need_x else None)
+        ctx.set_materialize_grads(False)
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor | None) -> tuple[Any, ...]:
+        if grad_output is None:
+            return (None,) * len(ctx.needs_input_grad)
+        _, x, weight = ctx.saved_tensors
+        return *backward.of_linear(as_dense(grad_output), x, weight, _wanted(ctx, 2)[:3]), None
+
+
+_linear = bare_apply(LinearFunction)
 _branches = bare_apply(BranchesFunction)
 _down = bare_apply(DownFunction)
 _recomputed = bare_apply(RecomputedFunction)

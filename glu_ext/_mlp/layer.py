@@ -1,7 +1,6 @@
 """The tensors of one call of the MLP."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,8 +32,3 @@ def as_rows(tensor: Tensor) -> Tensor:
     if tensor.ndim == 2:
         return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def from_rows(rows: Tensor, leading: Sequence[int]) -> Tensor:
-    """The reverse, outside autograd. It is no view, since a node's view may not be changed."""
-    return rows if len(leading) == 1 else rows.view(*leading, rows.shape[1]).detach()

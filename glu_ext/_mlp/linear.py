@@ -1,28 +1,68 @@
-"""`linear`: one projection by itself."""
+"""`linear`: one projection by itself, on our kernels wherever they beat `F.linear`."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.jit import is_tracing
 
 from .._runtime import backend
-from .._runtime.autocast import may_autocast
+from .._runtime.autocast import as_autocast_would, may_autocast
+from .._runtime.checkpointing import as_in_first_pass, is_repeating
 from .._runtime.extension import kernels
-from .._runtime.interception import are_products_replaced
+from .._runtime.interception import are_products_replaced, has_foreign_mode
 from .._runtime.operators import needs_gradients
 from .._runtime.torch_private import is_plain_eager
-from .layer import as_rows, from_rows
+from . import graph, linear_operators
+
+# With fewer multiplications, a node in Python takes longer than our products save.
+_WORTH_A_NODE = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``torch.nn.functional.linear``, on our kernels wherever they are faster."""
+    """``torch.nn.functional.linear``, with the same arguments, result and errors.
+
+    Args:
+        x: ``(..., in_features)``.
+        weight: ``(out_features, in_features)``. It may be the transpose of a tensor that is stored
+            the other way round.
+        bias: ``(out_features,)``.
+    """
+    if is_dynamo_compiling():
+        is_usual = backend.is_usual_when_compiled(x, weight, bias) and weight is not None
+        if is_usual and not are_products_replaced() and not has_foreign_mode():
+            return linear_operators.linear(x, weight, bias)
+        return F.linear(x, weight, bias)
+    is_direct = backend.prefers_native and is_plain_eager() and not are_products_replaced()
     if (
-        backend.prefers_native
-        and is_plain_eager()
-        and not (may_autocast() or are_products_replaced() or needs_gradients((x, weight, bias)))
-        and kernels.are_readable(x, weight, bias)
-        and x.ndim > 0
-        and weight.ndim == 2
+        is_direct
+        and not may_autocast()
+        and not (is_grad_enabled() and kernels.any_requires_grad(x, weight, bias))
     ):
-        found = kernels.linears(as_rows(x), weight, bias, None, None)
-        if type(found) is not str:
-            return from_rows(found[0], x.shape[:-1])
-    return F.linear(x, weight, bias)
+        return _infer(x, weight, bias)
+    return F.linear(x, weight, bias) if is_tracing() else _run((x, weight, bias), is_direct)
+
+
+def _infer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = kernels.linear(x, weight, bias, True)
+    return F.linear(x, weight, bias) if result is None else result
+
+
+def _run(given: Sequence[Any], is_direct: bool) -> Tensor:
+    tensors = as_autocast_would(given) if is_direct else given
+    if not needs_gradients(given):
+        return _infer(*tensors) if is_direct else F.linear(*given)
+    x, weight, _ = tensors
+    is_native = (
+        is_direct
+        and kernels.is_own_linear(*tensors)
+        and x.is_cpu
+        and x.numel() * len(weight) >= _WORTH_A_NODE
+    )
+    if not as_in_first_pass(linear, is_native, unfused=False):
+        return F.linear(*tensors)
+    if not is_direct:  # a checkpoint's repeat, under a mode that its first pass lacked
+        tensors = as_autocast_would(given)
+    return graph.train_linear(*tensors, is_native=is_native, is_repeat=is_repeating())

@@ -1,11 +1,12 @@
 """Casts the operands of a matrix product as autocast does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, is_autocast_enabled
 
-from .torch_private import constant_when_compiled, is_plain_eager
+from .torch_private import OPERATOR_TYPES, constant_when_compiled, is_plain_eager
 
 
 def may_autocast() -> bool:
@@ -57,3 +58,22 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     ):
         return torch.addbmm(tensor, _CATCHER, _CATCHER).caught  # type: ignore[attr-defined]
     return tensor.to(dtype)
+
+
+def as_autocast_would(operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands of `F.linear`, cast. If one is unusual, all are left for autocast to see to."""
+    first = operands[0]
+    dtype = autocast_dtype(first)
+    if dtype is None or not all(t is None or _is_castable(t, first.device) for t in operands):
+        return operands
+    return [None if tensor is None else cast(tensor, dtype) for tensor in operands]
+
+
+def _is_castable(tensor: Any, device: torch.device) -> bool:
+    return (
+        type(tensor) in OPERATOR_TYPES
+        and tensor.is_floating_point()
+        and tensor.dtype is not torch.float64
+        and tensor.layout is torch.strided
+        and tensor.device == device
+    )

@@ -4,10 +4,16 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from .extension import has_kernels, kernels
-from .torch_private import OPERATOR_TYPES, needs_standard_operators
+from .torch_private import (
+    OPERATOR_TYPES,
+    PLAIN_TYPES,
+    constant_when_compiled,
+    needs_standard_operators,
+)
 
 _BACKENDS = ("native", "torch", "reference")
 
@@ -62,3 +68,16 @@ def backend_for(tensors: Sequence[Tensor]) -> str:
             f"use_backend('native'): glu_ext was built with no kernels for {tensors[0].device}"
         )
     return "torch"
+
+
+def is_usual_when_compiled(first: object, *others: object) -> bool:
+    """Whether Dynamo may record our operator for these arguments without a closer look."""
+    for other in others:
+        if other is not None and type(other) not in PLAIN_TYPES:
+            return False
+    return chosen is None and type(first) in PLAIN_TYPES and _takes_operators(first.device)  # type: ignore[attr-defined]
+
+
+@constant_when_compiled
+def _takes_operators(device: torch.device) -> bool:
+    return has_kernels(device) and not needs_standard_operators()

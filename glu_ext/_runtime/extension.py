@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .torch_private import HAS_ONEDNN, PROFILER_FLAG, constant_when_compiled, dtypes_slow_in_mm
+from .torch_private import DTYPES_WITHOUT_GEMM, PROFILER_FLAG, constant_when_compiled
 
 _REBUILD = "run `pip install --no-build-isolation .` in glu_ext's source folder"
 
@@ -27,7 +27,8 @@ def _load_kernels() -> Any:
     module = importlib.import_module("glu_ext._C")
     if isa := os.environ.get("GLU_EXT_CPU_ISA"):
         module.set_cpu_isa(isa)
-    module.set_cpu_libraries(HAS_ONEDNN, dtypes_slow_in_mm())
+    for dtype in DTYPES_WITHOUT_GEMM:
+        module.set_cpu_library_lacks(dtype)
     module.watch_profiler_flag(*PROFILER_FLAG)
     return module
 

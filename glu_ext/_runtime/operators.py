@@ -1,4 +1,8 @@
-"""The operators' namespace, ``torch.ops.glu_ext``, and what all of them share."""
+"""The operators' namespace, ``torch.ops.glu_ext``, and what all of them share.
+
+Dynamo records one composite for each call, so it guards little of our code. Compilation traces the
+composite and its autograd away, and leaves bare operators, which go from the dispatcher to C++.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,12 +11,14 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
+from torch.fx.traceback import get_current_meta
 
 from .extension import kernels
 from .torch_private import (
     OPERATOR_TYPES,
     PLAIN_TYPES,
     below_autograd,
+    dispatch_modes,
     is_plain_eager,
     is_transforming,
     needs_standard_operators,
@@ -22,43 +28,50 @@ _library = torch.library.Library("glu_ext", "DEF")
 _Function = Callable[..., Any]
 
 
-def define(
-    schema: str,
-    *,
-    unpack: _Function,
-    kernel: _Function,
-    fake: _Function,
-    shortcut: _Function,
-    differentiable: _Function,
-) -> None:
-    """Adds an operator. ``unpack`` turns its arguments into those of the other functions.
-
-    ``differentiable`` serves where autograd or a transform is to follow the call. Otherwise
-    ``shortcut`` may answer straight from the autograd key, or give None. A compiled graph then
-    crosses the dispatcher once per call, where `register_autograd` crosses it twice, at 5 µs each.
-    """
+def define_bare(schema: str, *, kernel: str, fake: _Function) -> Any:
+    """An operator that has no derivative, on the extension's ``kernel``."""
     name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.register_fake(f"glu_ext::{name}", fake, lib=_library)
+    if kernels:
+        kernels.register_kernel(name, kernel)
+    return getattr(torch.ops.glu_ext, name).default
+
+
+def define_differentiable(
+    schema: str, *, kernel: str, fake: _Function, differentiable: _Function
+) -> Any:
+    """The same with ``differentiable``, which serves where autograd or a transform follows."""
+    operator = define_bare(schema, kernel=kernel, fake=fake)
 
     def autograd(*arguments: Any) -> Any:
-        direct = kernels and is_plain_eager()
-        if direct and not (is_grad_enabled() and kernels.any_requires_grad(*arguments)):
-            result = shortcut(*unpack(*arguments))
-            if result is not None:
-                return result
         if is_transformed(arguments) or needs_gradients(arguments):
-            return differentiable(*unpack(*arguments))
-        return call_below_autograd(name, *arguments)
+            return differentiable(*arguments)
+        with below_autograd():
+            return operator(*arguments)
 
-    _library.impl(name, lambda *given: kernel(*unpack(*given)), "CompositeExplicitAutograd")
-    _library.impl(name, autograd, "Autograd")
-    torch.library.register_fake(
-        f"glu_ext::{name}", lambda *given: fake(*unpack(*given)), lib=_library
-    )
+    _library.impl(operator, autograd, "Autograd")
+    return operator
 
 
-def call_below_autograd(name: str, *arguments: Any) -> Any:
-    with below_autograd():
-        return getattr(torch.ops.glu_ext, name).default(*arguments)
+def define_composite(schema: str, function: _Function) -> Any:
+    """An operator that stands for those that ``function`` calls."""
+    name = _library.define(schema, tags=torch.Tag.pt2_compliant_tag)
+    _library.impl(name, function, "CompositeImplicitAutograd")
+    return getattr(torch.ops.glu_ext, name).default
+
+
+def as_bits(needs: Sequence[bool]) -> int:
+    """As operators take them, since a list takes longer to pass. The first is the lowest bit."""
+    return sum(1 << index for index, need in enumerate(needs) if need)
+
+
+def from_bits(bits: int, count: int) -> list[bool]:
+    return [bool(bits >> index & 1) for index in range(count)]
+
+
+def is_in_compiled_checkpoint() -> bool:
+    """It is a dispatch mode, or without a policy in PyTorch 2.10, a tag on the graph's node."""
+    return bool(dispatch_modes()) or "recompute" in get_current_meta()
 
 
 def needs_gradients(values: Sequence[Any]) -> bool:

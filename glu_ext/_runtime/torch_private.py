@@ -116,6 +116,12 @@ def needs_standard_operators() -> bool:
     return is_transforming() or forward_ad._current_level >= 0
 
 
+def size_hint(size: Any) -> int:
+    """What a size was when it was traced, with no guard on it. An unknown one counts as large."""
+    hint = size if isinstance(size, int) else getattr(size.node, "hint", None)
+    return 1 << 30 if hint is None else int(hint)
+
+
 def has_python_kernel(keys: Set[str]) -> bool:
     """Whether `torch.library` has registered any of ``namespace/operator/DispatchKey``."""
     return not _python_kernels.isdisjoint(keys)
@@ -219,35 +225,25 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-# The profiler and oneDNN.
+# The profiler and the library of matrix products.
 
 PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
 _find("torch.autograd.profiler:_is_profiler_enabled")
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available()
-if HAS_ONEDNN:
-    _onednn_linear = _find("torch:ops.mkldnn._linear_pointwise.default")
-    _onednn_has = {
-        "bfloat16": _find("torch:ops.mkldnn._is_mkldnn_bf16_supported", _yes),
-        "float16": _find("torch:ops.mkldnn._is_mkldnn_fp16_supported", _yes),
-    }
-    HAS_ONEDNN = _onednn_linear is not None
+
+def _dtypes_without_gemm() -> list[str]:
+    """Those for which ``torch.mm`` on this CPU has only a plain loop."""
+    names = {"bfloat16": "bf16", "float16": "fp16"}
+    if not torch.backends.mkldnn.is_available():
+        return list(names)
+    return [
+        dtype
+        for dtype, name in names.items()
+        if not _find(f"torch:ops.mkldnn._is_mkldnn_{name}_supported", _yes)()
+    ]
 
 
-def dtypes_slow_in_mm() -> list[str]:
-    """Those in which ``torch.mm`` on a CPU is slower than oneDNN is in float32."""
-    if not HAS_ONEDNN:
-        return []
-    slow = [name for name, is_supported in _onednn_has.items() if not is_supported()]
-    # MKL, the stock choice on x86, reaches under half of oneDNN's rate on AMD.
-    return [*slow, "float32"] if torch.backends.mkl.is_available() else slow
-
-
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``F.linear`` by oneDNN, in float32, with a dense weight and no empty dimension."""
-    bias = None if bias is None else bias.contiguous()
-    return _onednn_linear(x, weight, bias, "none", [], "")
-
+DTYPES_WITHOUT_GEMM = _dtypes_without_gemm()
 
 if missing:
     warnings.warn(

@@ -12,12 +12,11 @@ from torch.utils.module_tracker import ModuleTracker
 
 from .._gate.dtensor import is_dtensor
 from .._gate.operands import Operands, branches
-from .._mlp import native, plain
 from .._mlp.layer import Layer, as_rows
+from .._mlp.linear import linear
 from .._patch.apply import watched
 from .._patch.install.modules import has_fused_gate
 from .._runtime.autocast import autocast_dtype
-from .._runtime.extension import has_kernels
 from .._runtime.torch_private import PLAIN_TYPES, needs_standard_operators, without_dispatch_modes
 from ..functional import gated
 from ..gating import Gating, as_gating
@@ -86,9 +85,9 @@ class _Watcher:
                 if (tensor := getattr(layer, name)) is not None
             }
             layer = layer._replace(**inputs)
-            steps = native if has_kernels(layer.x.device) else plain
             for rows in as_rows(layer.x).split(_TOKENS):
-                gate, up = steps.branches(rows, layer)
+                gate = linear(rows, layer.w_gate, layer.b_gate)
+                up = None if layer.w_up is None else linear(rows, layer.w_up, layer.b_up)
                 _add(self._stats[id(module)], gate, up, gating=gating, layout=layer.layout)
 
 

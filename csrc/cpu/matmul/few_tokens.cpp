@@ -12,17 +12,16 @@
 // the kernel works on one row of each at a time. With more tokens than the registers hold, a tile
 // of weights stays in the L2 cache while each group of tokens passes over it and the next tile is
 // prefetched. So memory and arithmetic overlap at any number of tokens.
-#include <memory>
-
 #include "../kernels.h"
 #include "../simd/convert.h"
-#include "formats/dense.h"
+#include "formats/formats.h"
 
 namespace glu::cpu::GLU_ISA {
 namespace {
 
 constexpr int kStreams = 4;
-constexpr int kTileRows = kPanelRows / kStreams;  // of each stream
+constexpr int kTileRows = 8;  // of each stream
+constexpr int kPanelRows = kStreams * kTileRows;
 // Tokens in registers at once: with a row of each stream and one input, they fill the registers.
 constexpr int kGroup = kRegisters == 32 ? 6 : 2;
 // A group's inputs for one tile stay in a 32 KiB L1 cache beside the weights that stream by.
@@ -30,6 +29,8 @@ constexpr int64_t kGroupBytes = 16384;
 // How far a single group prefetches along its streams: about a memory latency's worth of bytes.
 constexpr int64_t kAhead = 2048;
 constexpr int kLine = 64;
+// As many as have their sums in the L2 cache, with room to spare.
+constexpr int64_t kMostTokens = 96;
 
 // Adds neighbouring lanes: those of `a`, then those of `b`.
 template <class R>
@@ -91,27 +92,56 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
   }
 }
 
+// The packed tokens: in groups of about equal size, whose tokens alternate a register at a time.
+template <class F>
+struct Groups {
+  Groups(int64_t token_count, int64_t inputs)
+      : tokens(token_count), registers(registers_for(inputs)), count(ceil_div(tokens, kGroup)) {}
+
+  static int64_t registers_for(int64_t inputs) { return ceil_div(inputs, F::kStep) * F::kParts; }
+  int64_t first_token(int group) const { return group * tokens / count; }
+  int64_t size(int group) const { return first_token(group + 1) - first_token(group); }
+  // Counted in registers.
+  int64_t offset(int group, int64_t input) const {
+    return first_token(group) * registers + registers_for(input) * size(group);
+  }
+
+  int64_t tokens, registers;  // the latter of one token
+  int count;
+};
+
+template <class F>
+void pack(const Job& job, Range inputs, char* packed_x) {
+  const Groups<F> groups(job.tokens, job.inputs);
+  for (int group = 0; group < groups.count; ++group) {
+    Bits* to = reinterpret_cast<Bits*>(packed_x) + groups.offset(group, inputs.begin);
+    for (int64_t m = 0; m < groups.size(group); ++m) {
+      const char* token = job.x.at(groups.first_token(group) + m);
+      F::pack(token + inputs.begin * sizeof(typename F::Value), inputs.size(), to + m,
+              groups.size(group));
+    }
+  }
+}
+
 // One thread's share of a job, on weights in the format F.
 template <class F>
 class FewTokens {
  public:
-  FewTokens(const Job& whole_job, int64_t first_output, int64_t end_output)
-      : job(whole_job),
+  explicit FewTokens(const Task& task)
+      : job(*task.job),
         runs(job.epilogue == Epilogue::Gate ? kStreams / 2 : kStreams),
-        begin(first_output),
-        end(end_output),
+        begin(task.outputs.begin),
+        end(task.outputs.end),
         length(ceil_div(end - begin, runs)),
-        registers(ceil_div(job.inputs, F::kStep) * F::kParts),
-        groups(ceil_div(job.tokens, kGroup)),
+        groups(job.tokens, job.inputs),
         tile_inputs(inputs_per_tile()),
-        packed(new Bits[registers * job.tokens]),
-        sums(new Sums[job.tokens][kTileRows]) {}
+        packed(reinterpret_cast<const Bits*>(task.packed_x)),
+        sums(reinterpret_cast<Sums (*)[kTileRows]>(task.scratch)) {}
 
   void run() {
-    pack_tokens();
     Tile next = tile_at(0, 0);
     for (int64_t top = 0; top < length; top += kTileRows) {
-      std::memset(sums.get(), 0, job.tokens * sizeof sums[0]);
+      std::memset(sums, 0, job.tokens * sizeof sums[0]);
       for (int64_t k = 0; k < job.inputs; k += tile_inputs) {
         const Tile tile = next;
         const bool ends_row = k + tile_inputs >= job.inputs;
@@ -136,23 +166,11 @@ class FewTokens {
 
   // Tiles are equal, take whole cache lines of weights, and meet about kGroupBytes of inputs.
   int64_t inputs_per_tile() const {
-    if (groups == 1) return job.inputs;
+    if (groups.count == 1) return job.inputs;
     const int64_t row_bytes = F::bytes_of(job.inputs);
-    const int64_t most = kGroupBytes / F::kParts / ceil_div(job.tokens, groups);
+    const int64_t most = kGroupBytes / F::kParts / ceil_div(job.tokens, groups.count);
     const int64_t lines = ceil_div(ceil_div(row_bytes, ceil_div(row_bytes, most)), kLine);
     return lines * (kLine / kRegisterBytes) * F::kStep;
-  }
-
-  int64_t first_token(int group) const { return group * job.tokens / groups; }
-
-  // Each group's tokens alternate, a register at a time.
-  void pack_tokens() {
-    for (int group = 0; group < groups; ++group) {
-      const int64_t first = first_token(group), count = first_token(group + 1) - first;
-      for (int64_t m = 0; m < count; ++m) {
-        F::pack(job.x.at(first + m), job.inputs, &packed[first * registers + m], count);
-      }
-    }
   }
 
   // Rows past the end repeat the last, and their results are dropped.
@@ -174,11 +192,12 @@ class FewTokens {
   }
 
   void accumulate(const Tile& tile, const Tile& next, int64_t k) {
-    for (int group = 0; group < groups; ++group) {
-      const int64_t first = first_token(group), count = first_token(group + 1) - first;
-      const Bits* x = &packed[first * registers + k / F::kStep * F::kParts * count];
+    for (int group = 0; group < groups.count; ++group) {
+      const Bits* x = packed + groups.offset(group, k);
+      const int64_t size = groups.size(group);
       unrolled<kGroup>([&](auto m) {
-        if (count == m + 1) multiply<F, m + 1>(tile, next, group, groups, x, &sums[first]);
+        if (size != m + 1) return;
+        multiply<F, m + 1>(tile, next, group, groups.count, x, &sums[groups.first_token(group)]);
       });
     }
   }
@@ -251,35 +270,36 @@ class FewTokens {
   const Job& job;
   const int runs;                    // of outputs; with a gate, each takes two streams
   const int64_t begin, end, length;  // the outputs, and how many are in a run
-  const int64_t registers;           // of one packed token
-  const int groups;
+  const Groups<F> groups;
   const int64_t tile_inputs;
-  const std::unique_ptr<Bits[]> packed;
-  const std::unique_ptr<Sums[][kTileRows]> sums;
+  const Bits* const packed;
+  Sums (*const sums)[kTileRows];  // of each token
 };
 
 template <class F>
-JobKernel* kernel_for() {
-  // A register must hold a sum for each stream.
-  if constexpr (kLanes<Wide<typename F::Value>> >= kStreams) {
-    return [](const Job& job, int64_t begin, int64_t end) { FewTokens<F>(job, begin, end).run(); };
-  } else {
-    return nullptr;
-  }
-}
+constexpr Matmul kMatmul{
+    kMostTokens,
+    kMostTokens,
+    kStreams / 2,
+    [](int64_t tokens, int64_t inputs) {
+      return tokens * Groups<F>::registers_for(inputs) * kRegisterBytes;
+    },
+    [](const Job& job) { return job.tokens * kTileRows * kRegisterBytes; },
+    [](const Job&) { return true; },
+    pack<F>,
+    [](const Task& task) { FewTokens<F>(task).run(); },
+};
 
 }  // namespace
 
-JobKernel* few_tokens(Format format, DType dtype) {
-  JobKernel* kernel = nullptr;
-  with_type(dtype, [&](auto type) {
-    switch (format) {
-      case Format::Dense:
-        kernel = kernel_for<Dense<decltype(type)>>();
-        break;
-    }
+const Matmul* few_tokens(Format format, DType dtype) {
+  const Matmul* found = nullptr;
+  with_format(format, dtype, [&](auto traits) {
+    using F = decltype(traits);
+    // A register must hold a sum for each stream.
+    if constexpr (kLanes<Wide<typename F::Value>> >= kStreams) found = &kMatmul<F>;
   });
-  return kernel;
+  return found;
 }
 
 }  // namespace glu::cpu::GLU_ISA

@@ -1,7 +1,9 @@
 // Weights in the dtype of the inputs, one after another along each row.
 //
-// A format tells a kernel how to load its weights, pack the inputs to match and multiply the two.
-// One register of stored weights covers kStep inputs, which take kParts registers once packed.
+// A format tells the kernels how to load its weights, pack the inputs to match and multiply the
+// two. The few-token kernel multiplies registers: one of stored weights covers kStep inputs, which
+// take kParts registers once packed. The many-token kernel multiplies words, which are as wide as a
+// sum and hold kPerWord weights or inputs.
 #pragma once
 
 #include "../../simd/memory.h"
@@ -55,6 +57,39 @@ struct Dense {
     }
 #endif
     return fused(Sums(weights), Sums(inputs), sums);
+  }
+
+  static constexpr int kPerWord = kBecomesFloat ? 1 : sizeof(Wide<T>) / sizeof(T);
+  static constexpr bool kIsStoredAsWords = !kBecomesFloat;
+
+  // Two registers of words, from values that follow one another in a sum.
+  template <class Access>
+  static GLU_INLINE Two words_along(Access access, const char* from) {
+    if constexpr (kBecomesFloat) {
+      const auto floats = load_in_order<T, 2>(access, from);
+      return {Bits(floats.r[0]), Bits(floats.r[1])};
+    } else {
+      return {access.load(from, 0), access.load(from, 1)};
+    }
+  }
+
+  // Two registers of words, each for another sum. `next` has the second value of each word, if a
+  // word has two; it is null past the last input.
+  template <class Access>
+  static GLU_INLINE Two words_across(Access access, const char* from, const char* next) {
+    if constexpr (kPerWord == 2) {
+      return Pairs<T>::zip({access.load(from, 0), next ? access.load(next, 0) : Bits{}});
+    } else {
+      return words_along(access, from);
+    }
+  }
+
+  // The results of two neighbouring outputs, rounded to T, as 2 / kPerWord registers of words.
+  static GLU_INLINE Two words_of_results(Sums first, Sums second) {
+    const Two results{Bits(first), Bits(second)};
+    if constexpr (kBecomesFloat) return widen(T{}, narrow(T{}, results));
+    if constexpr (kPerWord == 2) return {narrow(T{}, results), Bits{}};
+    return results;
   }
 
  private:

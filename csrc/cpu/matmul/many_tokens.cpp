@@ -1,0 +1,415 @@
+// Multiplies many tokens by weights as they are stored, with the tokens in the lanes.
+//
+//     out (M x N) = x (M x K) * weight (N x K)^T           M tokens, N outputs, K inputs
+//
+//                        a panel of tokens: packed once, as [word][token]
+//                       +--------+--------+--------+--------+
+//                  word |        |        |        |        |
+//                    |  |        |        |        |        |
+//          word -->  v  +--------+--------+--------+--------+
+//     +-------------+   +--------+--------+--------+--------+
+//     | 6 rows of   |   | a tile of sums, in registers      |     Each step broadcasts a word of
+//     | weights     |   |                                   |     each row over the panel's tokens.
+//     +-------------+   +--------+--------+--------+--------+
+//
+// A thread goes through its outputs in blocks of kBlockRows, and through the inputs kDepth words at
+// a time. Such a block of weights stays in the L2 cache while every panel passes over it, and
+// meanwhile the next is prefetched. Weights that are not stored as rows of words are copied to that
+// form a block at a time. A sum is made in the same order wherever its token and its output lie.
+#include <algorithm>
+
+#include "../simd/convert.h"
+#include "formats/formats.h"
+#include "words.h"
+
+namespace glu::cpu::GLU_ISA {
+namespace {
+
+// A panel's width. Six rows of it, a word of its tokens and two broadcast words fill the registers.
+constexpr int kPanelRegisters = kRegisters == 32 ? 4 : 2;
+// A narrow panel takes more rows, or its few sums would each wait for their last step.
+constexpr int tile_rows(int64_t width) {
+  return width == 1 ? 12 : 2 * width <= kPanelRegisters ? 8 : 6;
+}
+// Whole tiles of any height. Each word of a panel is fetched from the shared cache for this many.
+constexpr int64_t kBlockRows = 96;
+// Words in a pass, so that a block and the next fill under half of a 1 MiB L2 cache. A copy needs
+// room there too.
+constexpr int64_t kDepth = 512, kCopiedDepth = 256;
+// Weights come from memory once for this many tokens. More would push a block's sums out of L2.
+constexpr int64_t kMostTokens = 512;
+// Steps from one prefetch to the next.
+constexpr int kSteps = 8;
+constexpr int64_t kLine = 64;
+
+// Asks for some rows of memory, a few lines at a time.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  // It is through after `calls` of `advance`.
+  Prefetcher(const char* first, int64_t distance, int64_t count, int64_t bytes, int64_t calls)
+      : row(first), stride(distance), rows(count) {
+    // Rows need not start on a line.
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(row) | stride) % kLine == 0;
+    length = is_aligned ? bytes : bytes + kLine - 1;
+    pace = ceil_div(rows * ceil_div(length, kLine), calls);
+  }
+
+  GLU_INLINE void advance() {
+    for (int i = 0; i < pace && rows; ++i) {
+      __builtin_prefetch(row + offset, 0, 2);
+      offset += kLine;
+      if (offset < length) continue;
+      offset = 0;
+      row += stride;
+      --rows;
+    }
+  }
+
+ private:
+  const char* row = nullptr;
+  int64_t stride = 0, rows = 0, length = 0, offset = 0, pace = 0;
+};
+
+// How the tokens of a job lie in registers, and those in panels of about equal width.
+template <class F>
+struct Panels {
+  using S = Wide<typename F::Value>;
+
+  Panels(int64_t tokens, int64_t inputs)
+      : registers(ceil_div(tokens, kLanes<S>)),
+        count(ceil_div(registers, kPanelRegisters)),
+        words(ceil_div(Words<F>::count_for(inputs), Words<F>::kRun) * Words<F>::kRun) {}
+
+  int64_t first_register(int64_t panel) const { return panel * registers / count; }
+  int64_t width(int64_t panel) const { return first_register(panel + 1) - first_register(panel); }
+  // Counted in registers, in the packed tokens.
+  int64_t offset(int64_t panel, int64_t word) const {
+    return first_register(panel) * words + word * width(panel);
+  }
+
+  int64_t registers, count, words;
+};
+
+template <class F>
+void pack(const Job& job, Range inputs, char* packed_x) {
+  constexpr int64_t kTokens = kLanes<Wide<typename F::Value>>;
+  const Panels<F> panels(job.tokens, job.inputs);
+  // In pieces that stay in the L1 cache until all their lines have been used.
+  for (int64_t k = inputs.begin; k < inputs.end; k += kPackedInputs) {
+    const Range piece{k, lesser(k + kPackedInputs, inputs.end)};
+    for (int64_t panel = 0; panel < panels.count; ++panel) {
+      const Range tokens{panels.first_register(panel) * kTokens,
+                         lesser(panels.first_register(panel + 1) * kTokens, job.tokens)};
+      Bits* to = reinterpret_cast<Bits*>(packed_x) + panels.offset(panel, k / F::kPerWord);
+      Words<F>(job.x, job.x_is_transposed, tokens, piece).copy_across(to, panels.width(panel));
+    }
+  }
+}
+
+// What a tile is multiplied from, and added to.
+template <class F>
+struct Pass {
+  using S = Wide<typename F::Value>;
+
+  Rows weights;  // of a block, as words
+  int64_t rows, words;
+  const Bits* panel;
+  const S* bias;           // what the sums start from; null after the first pass
+  typename F::Sums* sums;  // [register of tokens][row]
+};
+
+template <class F, int V>
+void multiply_panel(const Pass<F>& pass, Prefetcher& next_weights, Prefetcher& next_panel) {
+  using S = Wide<typename F::Value>;
+  using Word = Unsigned<sizeof(S)>;
+  constexpr int R = tile_rows(V);
+  Prefetcher weights_ahead = next_weights, panel_ahead = next_panel;
+  for (int64_t top = 0; top < pass.rows; top += R) {
+    // Rows past the end repeat the last, and their sums are not used.
+    const Word* rows[R];
+    unrolled<R>([&](int r) GLU_LAMBDA {
+      rows[r] = reinterpret_cast<const Word*>(pass.weights.at(lesser(top + r, pass.rows - 1)));
+    });
+    typename F::Sums sums[R][V] = {};
+    const Bits* panel = pass.panel;
+    const auto step = [&](int64_t k) GLU_LAMBDA {
+      Bits tokens[V];
+      unrolled<V>([&](int v) GLU_LAMBDA {
+        tokens[v] = panel[v];
+#if defined(__SSE2__)
+        asm("" : "+v"(tokens[v]));  // one load, where the compiler would fold in six
+#endif
+      });
+      panel += V;
+      unrolled<R>([&](int r) GLU_LAMBDA {
+        Word word;
+        std::memcpy(&word, rows[r] + k, sizeof word);
+        const Bits weight = Bits(splat(word));
+        unrolled<V>([&](int v)
+                        GLU_LAMBDA { sums[r][v] = F::accumulate(sums[r][v], weight, tokens[v]); });
+      });
+    };
+    int64_t k = 0;
+    for (; k + kSteps <= pass.words; k += kSteps) {
+      weights_ahead.advance();
+      panel_ahead.advance();
+      unrolled<kSteps>([&](int i) GLU_LAMBDA { step(k + i); });
+    }
+    for (; k < pass.words; ++k) step(k);
+    unrolled<R>([&](int r) GLU_LAMBDA {
+      unrolled<V>([&](int v) GLU_LAMBDA {
+        auto& total = pass.sums[v * kBlockRows + top + r];
+        total = sums[r][v] + (pass.bias ? splat(pass.bias[top + r]) : total);
+      });
+    });
+  }
+  next_weights = weights_ahead;
+  next_panel = panel_ahead;
+}
+
+// gate = activation(gate) * up, on `count` registers and up to three more.
+template <class S>
+void apply_gate(const Gating& gating, Register<S>* gate, const Register<S>* up, int64_t count) {
+  using V = Lanes<S, kSideBySide<false>>;
+  const math::Constants<S> constants = gating.constants<S>();
+  math::Activations::with(gating.activation, [&](auto activation) {
+    for (int64_t i = 0; i < count; i += kSideBySide<false>) {
+      const math::Inputs<V> in{V::each([&](int j) GLU_LAMBDA { return gate[i + j]; }),
+                               V::each([&](int j) GLU_LAMBDA { return up[i + j]; })};
+      const V out =
+          math::evaluate<decltype(activation), kPrecision<S>, math::Level::Limited>(constants, in)
+              .out;
+      unrolled<kSideBySide<false>>([&](int j) GLU_LAMBDA { gate[i + j] = out.r[j]; });
+    }
+  });
+}
+
+// One thread's share of a job, on weights in the format F.
+template <class F>
+class ManyTokens {
+ public:
+  using T = typename F::Value;
+  using S = Wide<T>;
+  using Sums = typename F::Sums;
+
+  static bool reads_in_place(const Job& job) {
+    const bool is_transposed =
+        job.weight.is_transposed || (job.epilogue == Epilogue::Gate && job.w_up.is_transposed);
+    return F::kIsStoredAsWords && !is_transposed && job.inputs % F::kPerWord == 0;
+  }
+
+  static int64_t scratch_bytes(const Job& job) {
+    const int64_t registers =
+        ceil_div(job.tokens, kLanes<S>) + (reads_in_place(job) ? 0 : kCopyStride);
+    return branches_of(job) * kBlockRows * registers * kRegisterBytes;
+  }
+
+  explicit ManyTokens(const Task& share)
+      : task(share),
+        job(*task.job),
+        panels(job.tokens, job.inputs),
+        own{task.token_part * panels.count / task.token_parts,
+            (task.token_part + 1) * panels.count / task.token_parts},
+        branches(branches_of(job)),
+        is_in_place(reads_in_place(job)),
+        depth((is_in_place ? kDepth : kCopiedDepth) * F::kPerWord) {}
+
+  void run() {
+    if (own.size() == 0) return;
+    for (int64_t top = task.outputs.begin; top < task.outputs.end; top += kBlockRows) {
+      const Range outputs = block_at(top);
+      load_biases(outputs);
+      for (int64_t k = 0; k < job.inputs; k += depth) accumulate(outputs, k);
+      for (int64_t panel = own.begin; panel < own.end; ++panel) epilogue(outputs, panel);
+    }
+  }
+
+ private:
+  // In registers. The odd line keeps a tile's rows from meeting in one set of the L1 cache.
+  static constexpr int64_t kCopyStride = kCopiedDepth / kLanes<S> + kLine / kRegisterBytes;
+
+  static int branches_of(const Job& job) { return job.epilogue == Epilogue::Gate ? 2 : 1; }
+  const Weight& weight_of(int branch) const { return branch ? job.w_up : job.weight; }
+  Range block_at(int64_t top) const { return {top, lesser(top + kBlockRows, task.outputs.end)}; }
+  Range inputs_at(int64_t k) const { return {k, lesser(k + depth, job.inputs)}; }
+
+  // The scratch holds the sums of each branch, and then a copy of each one's block of weights.
+  Sums* sums_of(int branch, int64_t token_register) const {
+    return reinterpret_cast<Sums*>(task.scratch) +
+           (branch * panels.registers + token_register) * kBlockRows;
+  }
+  Bits* copy_of(int branch) const {
+    return reinterpret_cast<Bits*>(sums_of(branches, 0)) + branch * kBlockRows * kCopyStride;
+  }
+  const Bits* packed(int64_t panel, int64_t k) const {
+    return reinterpret_cast<const Bits*>(task.packed_x) + panels.offset(panel, k / F::kPerWord);
+  }
+
+  void load_biases(Range outputs) {
+    for (int branch = 0; branch < branches; ++branch) {
+      std::fill_n(biases[branch], kBlockRows, S(0));
+      if (const char* bias = branch ? job.b_up : job.bias) {
+        convert<T, S>(bias + outputs.begin * sizeof(T), biases[branch], outputs.size());
+      }
+    }
+  }
+
+  Rows as_words(int branch, Range outputs, Range inputs) const {
+    const Weight& weight = weight_of(branch);
+    if (is_in_place) {
+      return {weight.rows.at(outputs.begin) + F::bytes_of(inputs.begin), weight.rows.stride};
+    }
+    Words<F>(weight.rows, weight.is_transposed, outputs, inputs)
+        .copy_along(copy_of(branch), kCopyStride);
+    return {reinterpret_cast<char*>(copy_of(branch)), kCopyStride * kRegisterBytes};
+  }
+
+  static Prefetcher prefetcher_for(const Weight& weight, Range outputs, Range inputs,
+                                   int64_t calls) {
+    if (outputs.size() <= 0) return {};
+    if (weight.is_transposed) std::swap(outputs, inputs);
+    const char* first = weight.rows.at(outputs.begin) + F::bytes_of(inputs.begin);
+    return {first, weight.rows.stride, outputs.size(), F::bytes_of(inputs.size()), calls};
+  }
+
+  Prefetcher prefetcher_for(int64_t panel, Range inputs, int64_t calls) const {
+    // So few tokens wait for their weights, and should leave the way to memory free for those.
+    if (2 * panels.registers <= kPanelRegisters) return {};
+    const int64_t bytes = Words<F>::count_for(inputs.size()) * panels.width(panel) * kRegisterBytes;
+    return {reinterpret_cast<const char*>(packed(panel, inputs.begin)), 0, 1, bytes, calls};
+  }
+
+  // Adds the inputs from `k` on to the sums of a block.
+  void accumulate(Range outputs, int64_t k) {
+    const Range inputs = inputs_at(k);
+    const bool ends_row = inputs.end == job.inputs;
+    const Range next_outputs = ends_row ? block_at(outputs.end) : outputs;
+    const Range next_inputs = inputs_at(ends_row ? 0 : inputs.end);
+    const int64_t words = Words<F>::count_for(inputs.size());
+    const int64_t calls =
+        ceil_div(outputs.size(), tile_rows(panels.width(own.begin))) * ceil_div(words, kSteps);
+
+    Rows weights[2];
+    Prefetcher next_weights[2];
+    for (int branch = 0; branch < branches; ++branch) {
+      weights[branch] = as_words(branch, outputs, inputs);
+      next_weights[branch] =
+          prefetcher_for(weight_of(branch), next_outputs, next_inputs, calls * own.size());
+    }
+    for (int64_t panel = own.begin; panel < own.end; ++panel) {
+      const bool is_last = panel + 1 == own.end;
+      const int64_t next = is_last ? own.begin : panel + 1;
+      Prefetcher next_panel =
+          prefetcher_for(next, is_last ? next_inputs : inputs, calls * branches);
+      for (int branch = 0; branch < branches; ++branch) {
+        const Pass<F> pass{weights[branch],
+                           outputs.size(),
+                           words,
+                           packed(panel, k),
+                           k == 0 ? biases[branch] : nullptr,
+                           sums_of(branch, panels.first_register(panel))};
+        unrolled<kPanelRegisters>([&](auto v) {
+          if (panels.width(panel) == v + 1) {
+            multiply_panel<F, v + 1>(pass, next_weights[branch], next_panel);
+          }
+        });
+      }
+    }
+  }
+
+  void epilogue(Range outputs, int64_t panel) {
+    for (int64_t v = 0; v < panels.width(panel); ++v) {
+      const int64_t at = panels.first_register(panel) + v;
+      Sums* sums = sums_of(0, at);
+      if (job.epilogue == Epilogue::Gate) {
+        if (job.gate.data) {
+          store(sums, at, outputs, job.gate);
+          store(sums_of(1, at), at, outputs, job.up);
+        }
+        apply_gate<S>(job.gating, sums, sums_of(1, at), outputs.size());
+      }
+      if (task.packed_out) {
+        store_packed(sums, panel, v, outputs);
+      } else {
+        store(sums, at, outputs, job.out);
+      }
+    }
+  }
+
+  // Turns the sums of one register of tokens into rows of `out`.
+  void store(const Sums* sums, int64_t token_register, Range outputs, Rows out) const {
+    constexpr int kSide = kLanes<S>;
+    const int64_t first = token_register * kSide, tokens = lesser(kSide, job.tokens - first);
+    const bool adds = job.epilogue == Epilogue::Add;
+    for (int64_t row = 0; row < outputs.size(); row += 2 * kSide) {
+      Lanes<S, 2> results[kSide];
+      for (int half = 0; half < 2; ++half) {
+        Pairs<S>::transpose(reinterpret_cast<const char*>(sums + row + half * kSide),
+                            kRegisterBytes, reinterpret_cast<char*>(&results[0].r[half]),
+                            sizeof results[0]);
+      }
+      const auto write = [&](auto access) GLU_LAMBDA {
+        char* to = out.at(first) + (outputs.begin + row) * sizeof(T);
+        for (int64_t token = 0; token < tokens; ++token, to += out.stride) {
+          Lanes<S, 2> result = results[token];
+          if (adds) result = result + load_in_order<T, 2>(access, to);
+          store_in_order<T>(access, to, result);
+        }
+      };
+      if (row + 2 * kSide <= outputs.size()) {
+        write(Whole{});
+      } else {
+        write(Part{(outputs.size() - row) * int64_t(sizeof(T))});
+      }
+    }
+  }
+
+  // The sums have tokens in their lanes already, as the next product wants its inputs.
+  void store_packed(const Sums* sums, int64_t panel, int64_t v, Range outputs) const {
+    const int64_t width = panels.width(panel);
+    Bits* to = reinterpret_cast<Bits*>(task.packed_out) + v +
+               Panels<F>(job.tokens, job.outputs).offset(panel, outputs.begin / F::kPerWord);
+    for (int64_t row = 0; row < outputs.size(); row += 2) {
+      const Two words =
+          F::words_of_results(sums[row], row + 1 < outputs.size() ? sums[row + 1] : Sums{});
+      to[0] = words.first;
+      if constexpr (F::kPerWord == 1) to[width] = words.second;
+      to += 2 / F::kPerWord * width;
+    }
+  }
+
+  const Task& task;
+  const Job& job;
+  const Panels<F> panels;
+  const Range own;     // panels
+  const int branches;  // the weights that share the tokens: with a gate, two
+  const bool is_in_place;
+  const int64_t depth;  // in inputs
+  S biases[2][kBlockRows];
+};
+
+template <class F>
+constexpr Matmul kMatmul{
+    kMostTokens,
+    kPanelRegisters * kLanes<Wide<typename F::Value>>,
+    tile_rows(kPanelRegisters),
+    [](int64_t tokens, int64_t inputs) {
+      const Panels<F> panels(tokens, inputs);
+      return panels.registers * panels.words * kRegisterBytes;
+    },
+    ManyTokens<F>::scratch_bytes,
+    ManyTokens<F>::reads_in_place,
+    pack<F>,
+    [](const Task& task) { ManyTokens<F>(task).run(); },
+};
+
+}  // namespace
+
+const Matmul* many_tokens(Format format, DType dtype) {
+  const Matmul* found = nullptr;
+  with_format(format, dtype, [&](auto traits) { found = &kMatmul<decltype(traits)>; });
+  return found;
+}
+
+}  // namespace glu::cpu::GLU_ISA
