@@ -15,9 +15,10 @@ import glu_ext
 CPU = -1
 MACHINES = {
     "avx": {},
+    "avx2": {"register_bytes": 32},
     "amx": {"has_amx": True},
-    "portable": {"is_portable": True},
-    "portable_without_gemm": {"is_portable": True, "library_has_dtype": False},
+    "portable": {"register_bytes": 16},
+    "portable_without_gemm": {"register_bytes": 16, "library_has_dtype": False},
     "ampere": {"is_card": True},
     "hopper": {"is_card": True, "has_hopper_gemm": True, "multiprocessors": 132},
 }
@@ -33,8 +34,9 @@ def machine(name):
 @pytest.mark.parametrize(
     ("name", "purpose", "dtype", "tokens", "expected"),
     [
-        ("avx", "gate", "bfloat16", 8, "few_tokens"),
-        ("avx", "gate", "bfloat16", 16, "many_tokens"),
+        ("avx", "gate", "bfloat16", 24, "few_tokens"),
+        ("avx", "gate", "bfloat16", 25, "many_tokens"),
+        ("avx2", "gate", "bfloat16", 11, "many_tokens"),
         ("avx", "linear", "float32", 4096, "many_tokens"),
         ("avx", "gate_keep_inputs", "bfloat16", 1, "unfused"),
         ("avx", "gate_keep_inputs", "bfloat16", 100, "many_tokens"),
@@ -105,7 +107,8 @@ def test_the_route_that_is_chosen_or_forced_runs(route, tokens, dtype):
     with recorded() as training:
         run_mlp(glu_ext.gated_mlp, tensors, grad_for(tensors))
     launches = {
-        "few_tokens": ["few_tokens"] * 2 + ["library"] * 6,  # gate and up are one launch
+        # Gate and up are one launch, and a weight's gradient has x transposed.
+        "few_tokens": ["few_tokens"] * 2 + ["few_tokens", "library"] * 3,
         "many_tokens": ["many_tokens"] * 8,
         "library": ["library"] * 9,
     }

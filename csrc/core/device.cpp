@@ -65,9 +65,11 @@ const char* enable_cuda_device(int device) {
 
 bool has_kernels(int device) { return device == kCpu || cards.at(device).gate; }
 
-const cpu::Matmul* cpu_matmul(Route route, Format format, DType dtype) {
+const cpu::Matmul* cpu_matmul(Route route, const Weight& weight, DType dtype) {
   const cpu::Kernels& kernels = cpu::chosen_kernels();
-  return (route == Route::FewTokens ? kernels.few_tokens : kernels.many_tokens)(format, dtype);
+  if (route == Route::ManyTokens) return kernels.many_tokens(weight.format, dtype);
+  if (weight.is_transposed) return kernels.few_tokens_transposed(weight.format, dtype);
+  return kernels.few_tokens(weight.format, dtype);
 }
 
 Machine machine_for(int device, Format format, DType dtype) {
@@ -81,8 +83,8 @@ Machine machine_for(int device, Format format, DType dtype) {
     machine.has_hopper_gemm = card.hopper_gemm;
     machine.multiprocessors = card.multiprocessors;
   } else {
-    machine.has_few_tokens_kernel = cpu_matmul(Route::FewTokens, format, dtype) != nullptr;
-    machine.is_portable = cpu::is_portable();
+    machine.has_few_tokens_kernel = cpu::chosen_kernels().few_tokens(format, dtype) != nullptr;
+    machine.register_bytes = cpu::chosen_kernels().register_bytes;
     machine.has_amx = cpu::has_amx(dtype);
     machine.library_has_dtype = cpu_library_has[int(dtype)];
   }
@@ -109,14 +111,14 @@ void launch(Host& host, int device, Route route, const Job* jobs, int count) {
     for (int i = 0; i < count; ++i) on_card(device, cuda_library->project, jobs[i]);
     return;
   }
-  const cpu::Engine engine(cpu_matmul(route, jobs[0].weight.format, jobs[0].dtype));
+  const cpu::Engine engine(cpu_matmul(route, jobs[0].weight, jobs[0].dtype));
   Workspace workspace(engine.workspace_bytes(jobs, count));
   const KernelScope scope(host, announce(route), is_long(jobs[0]));
   engine.run(jobs, count, workspace.data());
 }
 
 void launch_layer(Host& host, const Job& gate, const Job& down) {
-  const cpu::Engine engine(cpu_matmul(Route::ManyTokens, gate.weight.format, gate.dtype));
+  const cpu::Engine engine(cpu_matmul(Route::ManyTokens, gate.weight, gate.dtype));
   const Job both[] = {gate, down};
   Workspace workspace(engine.workspace_bytes(both, 2));
   const KernelScope scope(host, announce(Route::ManyTokens), is_long(gate));

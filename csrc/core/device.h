@@ -32,7 +32,7 @@ extern Launches launches;
 const char* enable_cuda_device(int device);
 bool has_kernels(int device);
 // Null if the chosen instruction set has no such kernel.
-const cpu::Matmul* cpu_matmul(Route route, Format format, DType dtype);
+const cpu::Matmul* cpu_matmul(Route route, const Weight& weight, DType dtype);
 Machine machine_for(int device, Format format, DType dtype);
 
 Block block_for(int device, DType dtype, int64_t columns);

@@ -18,13 +18,14 @@ void require(const Projection& projection, Product& product) {
   const auto& [weight, bias] = projection;
   product.has_bias |= bias.has_value();
   product.is_dense &= weight.is_dense() && (!bias || bias->has_dense_rows());
-  product.is_transposed |= weight.is_transposed();
+  if (weight.is_transposed() != (product.order != Order::Rows)) product.order = Order::Other;
 }
 
 Product product_of(Purpose purpose, const Matrix& x, const Projection& projection) {
   Product product{purpose, Format::Dense, x.dtype, x.rows, projection.weight.rows, x.columns};
   product.is_dense = x.is_dense();
-  product.is_transposed = x.is_transposed();
+  if (projection.weight.is_transposed()) product.order = Order::WeightsTransposed;
+  if (x.is_transposed()) product.order = Order::Other;
   require(projection, product);
   return product;
 }
@@ -211,7 +212,9 @@ void compute_branches(Host& host, const Matrix& x, const Branches<Projection>& p
                       const Branches<Matrix>& out) {
   if (projections.up && out.gate.rows && out.gate.columns) {
     const Route route = linear_route(x, projections.gate);
-    if (is_matmul_kernel(route) && linear_route(x, *projections.up) == route) {
+    const bool are_alike =
+        projections.gate.weight.is_transposed() == projections.up->weight.is_transposed();
+    if (is_matmul_kernel(route) && are_alike && linear_route(x, *projections.up) == route) {
       const Job jobs[] = {job_of(x, projections.gate, rows_of(out.gate)),
                           job_of(x, *projections.up, rows_of(*out.up))};
       return launch(host, x.device, route, jobs, 2);

@@ -12,9 +12,12 @@ bool has_gate(const Product& p) {
 
 const char* why_few_tokens_cannot(const Product& p, const Machine& machine) {
   const bool has_epilogue = p.purpose == Purpose::Linear || p.purpose == Purpose::Gate;
-  if (!has_epilogue || p.accumulates) return "it has no such epilogue";
+  if (!has_epilogue || (p.accumulates && p.order == Order::Rows)) return "it has no such epilogue";
   if (!machine.has_few_tokens_kernel) return "the device has no kernel for this format and dtype";
-  if (!p.is_dense || p.is_transposed) return "an operand's rows are empty, strided or misaligned";
+  if (!p.is_dense) return "an operand's rows are empty, strided or misaligned";
+  if (p.order == Order::Other || (machine.is_card && p.order != Order::Rows)) {
+    return "an operand is transposed";
+  }
   if (p.level == math::Level::Full) return "its epilogue lacks some option of the Gating";
   if (machine.is_card && p.m > cuda::kFewTokens) return "a card's kernel takes fewer tokens";
   return nullptr;
@@ -22,21 +25,22 @@ const char* why_few_tokens_cannot(const Product& p, const Machine& machine) {
 
 // On many tokens, a library wins where it has a matrix unit or wider registers than our kernels.
 bool is_outmatched(const Machine& machine) {
-  return machine.library_has_dtype && (machine.has_amx || machine.is_portable);
+  return machine.library_has_dtype && (machine.has_amx || machine.register_bytes == 16);
 }
 
 const char* why_few_tokens_loses(const Product& p, const Machine& machine) {
-  // Past this count, the lanes of the many-token kernel are full enough. A library has earned back
-  // its repacking of the weights only at the second.
-  constexpr int64_t kMostTokens = 10, kMostBeforeLibrary = 16;
+  // Past these counts, the lanes of the many-token kernel are full enough, or a library has earned
+  // back its repacking of the weights.
+  constexpr int64_t kMostWithAvx512 = 24, kMostWithAvx2 = 10, kMostBeforeLibrary = 16;
   // Under this many bytes in a row, adding up each output's lanes takes longer than filling them.
   constexpr int64_t kShallowBytes = 512, kMostIfShallow = 4;
 
   if (machine.is_card) return nullptr;
-  if (p.m > kMostIfShallow && p.k * size_of(p.dtype) < kShallowBytes) {
+  if (p.m > kMostIfShallow && p.order == Order::Rows && p.k * size_of(p.dtype) < kShallowBytes) {
     return "the rows are too short";
   }
-  const int64_t most = is_outmatched(machine) ? kMostBeforeLibrary : kMostTokens;
+  int64_t most = machine.register_bytes == 64 ? kMostWithAvx512 : kMostWithAvx2;
+  if (is_outmatched(machine)) most = kMostBeforeLibrary;
   return p.m <= most ? nullptr : "another route is faster on so many tokens";
 }
 
@@ -54,7 +58,7 @@ const char* why_many_tokens_loses(const Product& p, const Machine& machine) {
 
   const bool is_tiny = double(p.m) * p.n * p.k <= kTiny;
   if (is_outmatched(machine) && !is_tiny) return "the library is faster on this processor";
-  if (p.purpose == Purpose::GateKeepInputs && !p.is_transposed &&
+  if (p.purpose == Purpose::GateKeepInputs && p.order != Order::Other &&
       !why_few_tokens_loses(p, machine)) {
     return "the few-token kernel is faster, even without the gate";
   }
@@ -66,7 +70,7 @@ const char* why_hopper_cannot(const Product& p, const Machine& machine) {
   if (!has_gate(p)) return "it always ends in the gate";
   if (size_of(p.dtype) != 2) return "it takes 16-bit types only";
   if (p.has_bias || p.level != math::Level::Plain) return "it takes no bias, scale or limit";
-  if (!p.is_dense || p.is_transposed || !p.fits_copy_engine || p.m == 0 || p.n % 8) {
+  if (!p.is_dense || p.order != Order::Rows || !p.fits_copy_engine || p.m == 0 || p.n % 8) {
     return "the copy engine can't step through the operands";
   }
   return nullptr;

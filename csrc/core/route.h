@@ -27,6 +27,14 @@ enum class Purpose : uint8_t {
 };
 constexpr const char* kPurposeNames[] = {"linear", "gate", "gate_keep_inputs", "gate_gradient"};
 
+// How the operands are stored.
+enum class Order : uint8_t {
+  Rows,               // x has a row for each token, and a weight one for each output
+  WeightsTransposed,  // a weight has a row for each input, as in the gradient of x
+  Other,              // x has one too, as in a weight's gradient, or gate's and up's weights differ
+};
+constexpr const char* kOrderNames[] = {"rows", "weights_transposed", "other"};
+
 // An M x K matrix times a K x N one.
 struct Product {
   Purpose purpose;
@@ -36,9 +44,8 @@ struct Product {
   math::Level level = math::Level::Plain;  // of the gate, if there is one
   bool has_bias = false;
   bool is_dense = true;  // every operand, in its rows or its columns; on a card, aligned too
-  bool is_transposed =
-      false;                 // an operand is dense in its columns alone, as in a gradient's product
-  bool accumulates = false;  // it is added to an earlier result
+  Order order = Order::Rows;
+  bool accumulates = false;      // it is added to an earlier result
   bool fits_copy_engine = true;  // Hopper's can step through the operands
 };
 
@@ -46,7 +53,7 @@ struct Product {
 struct Machine {
   bool is_card = false;
   bool has_few_tokens_kernel = true;
-  bool is_portable = false;  // the CPU kernels use no more than 16-byte registers
+  int register_bytes = 64;  // of the CPU's kernels; 16 in the portable ones, which serve Arm
   bool has_amx = false;
   bool library_has_dtype = true;  // otherwise torch.mm is a plain loop
   bool has_hopper_gemm = false;

@@ -75,10 +75,12 @@ constexpr int64_t kPackedInputs = 64;
 using MatmulFinder = const Matmul*(Format, DType);
 
 struct Kernels {
+  int register_bytes;
   DirectKernel* direct;
   BlockKernel* shared;
   BlockKernel* staged;
   MatmulFinder* few_tokens;
+  MatmulFinder* few_tokens_transposed;  // for weights with a row for each input
   MatmulFinder* many_tokens;
 };
 
@@ -86,7 +88,7 @@ struct Kernels {
 namespace GLU_ISA {
 DirectKernel direct;
 BlockKernel shared, staged;
-MatmulFinder few_tokens, many_tokens;
+MatmulFinder few_tokens, few_tokens_transposed, many_tokens;
 }  // namespace GLU_ISA
 #endif
 

@@ -90,8 +90,6 @@ void set_isa(const std::string& name) {
                               names);
 }
 
-bool is_portable() { return chosen == &available.front(); }
-
 bool has_amx([[maybe_unused]] DType dtype) {
 #ifdef __x86_64__
   // Asked once, since a virtual machine takes microseconds to answer.

@@ -14,7 +14,6 @@ std::string isa();
 void set_isa(const std::string& name);
 
 const Kernels& chosen_kernels();
-bool is_portable();  // the chosen set
 // Whether the processor has a matrix unit for `dtype`.
 bool has_amx(DType dtype);
 

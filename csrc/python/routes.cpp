@@ -22,7 +22,7 @@ Enum named(const char* const (&names)[N], const std::string& name) {
 
 Product make_product(const std::string& purpose, const std::string& dtype, int64_t m, int64_t n,
                      int64_t k, py::handle gating, bool has_bias, bool is_dense,
-                     bool is_transposed) {
+                     const std::string& order) {
   return {named<Purpose>(kPurposeNames, purpose),
           Format::Dense,
           named<DType>(kDTypeNames, dtype),
@@ -32,16 +32,15 @@ Product make_product(const std::string& purpose, const std::string& dtype, int64
           read_gating(gating).level,
           has_bias,
           is_dense,
-          is_transposed};
+          named<Order>(kOrderNames, order)};
 }
 
 // How the CPU's threads divide a product: for each, the inputs that it packs, its outputs, its part
 // of the tokens and the number of such parts.
 py::list shares(const std::string& route, const Product& product, int threads) {
-  const cpu::Engine engine(
-      cpu_matmul(named<Route>(kRouteNames, route), product.format, product.dtype));
   Job job{product.dtype, product.m, product.n, product.k};
-  job.weight.is_transposed = product.is_transposed;
+  job.weight.is_transposed = product.order != Order::Rows;
+  const cpu::Engine engine(cpu_matmul(named<Route>(kRouteNames, route), job.weight, job.dtype));
   const auto range = [](cpu::Range r) {
     return py::handle(reinterpret_cast<PyObject*>(&PyRange_Type))(r.begin, r.end);
   };
@@ -60,13 +59,12 @@ void bind_routes(py::module_& module) {
   using namespace py::literals;
   py::class_<Product>(module, "Product")
       .def(py::init(&make_product), "purpose"_a, "dtype"_a, "m"_a, "n"_a, "k"_a,
-           "gating"_a = "silu", "has_bias"_a = false, "is_dense"_a = true,
-           "is_transposed"_a = false);
+           "gating"_a = "silu", "has_bias"_a = false, "is_dense"_a = true, "order"_a = "rows");
   py::class_<Machine>(module, "Machine")
       .def(py::init<>())
       .def_readwrite("is_card", &Machine::is_card)
       .def_readwrite("has_few_tokens_kernel", &Machine::has_few_tokens_kernel)
-      .def_readwrite("is_portable", &Machine::is_portable)
+      .def_readwrite("register_bytes", &Machine::register_bytes)
       .def_readwrite("has_amx", &Machine::has_amx)
       .def_readwrite("library_has_dtype", &Machine::library_has_dtype)
       .def_readwrite("has_hopper_gemm", &Machine::has_hopper_gemm)

@@ -35,7 +35,7 @@ _TINY = 1 << 15
 def train(
     layer: Layer, gating: Gating, recompute: bool, is_native: bool = True, is_repeat: bool = False
 ) -> Tensor:
-    """The layer's result, in the graph. Unless ``is_native``, the forward products are PyTorch's."""
+    """The layer's result, in the graph. Unless ``is_native``, PyTorch does the products."""
     x, w_gate, w_up, w_down, b_gate, b_up, b_down, layout = layer
     x = _as_linear_keeps(x)
 

@@ -19,6 +19,7 @@
 #include <algorithm>
 
 #include "../simd/convert.h"
+#include "epilogue.h"
 #include "formats/formats.h"
 #include "words.h"
 
@@ -33,8 +34,8 @@ constexpr int tile_rows(int64_t width) {
 }
 // Whole tiles of any height. Each word of a panel is fetched from the shared cache for this many.
 constexpr int64_t kBlockRows = 96;
-// Words in a pass, so that a block and the next fill under half of a 1 MiB L2 cache. A copy needs
-// room there too.
+// About the words in a pass, so that a block and the next fill half of a 1 MiB L2 cache. A copy
+// needs room there too.
 constexpr int64_t kDepth = 512, kCopiedDepth = 256;
 // Weights come from memory once for this many tokens. More would push a block's sums out of L2.
 constexpr int64_t kMostTokens = 512;
@@ -168,23 +169,6 @@ void multiply_panel(const Pass<F>& pass, Prefetcher& next_weights, Prefetcher& n
   next_panel = panel_ahead;
 }
 
-// gate = activation(gate) * up, on `count` registers and up to three more.
-template <class S>
-void apply_gate(const Gating& gating, Register<S>* gate, const Register<S>* up, int64_t count) {
-  using V = Lanes<S, kSideBySide<false>>;
-  const math::Constants<S> constants = gating.constants<S>();
-  math::Activations::with(gating.activation, [&](auto activation) {
-    for (int64_t i = 0; i < count; i += kSideBySide<false>) {
-      const math::Inputs<V> in{V::each([&](int j) GLU_LAMBDA { return gate[i + j]; }),
-                               V::each([&](int j) GLU_LAMBDA { return up[i + j]; })};
-      const V out =
-          math::evaluate<decltype(activation), kPrecision<S>, math::Level::Limited>(constants, in)
-              .out;
-      unrolled<kSideBySide<false>>([&](int j) GLU_LAMBDA { gate[i + j] = out.r[j]; });
-    }
-  });
-}
-
 // One thread's share of a job, on weights in the format F.
 template <class F>
 class ManyTokens {
@@ -213,7 +197,7 @@ class ManyTokens {
             (task.token_part + 1) * panels.count / task.token_parts},
         branches(branches_of(job)),
         is_in_place(reads_in_place(job)),
-        depth((is_in_place ? kDepth : kCopiedDepth) * F::kPerWord) {}
+        depth(pass_words() * F::kPerWord) {}
 
   void run() {
     if (own.size() == 0) return;
@@ -230,6 +214,13 @@ class ManyTokens {
   static constexpr int64_t kCopyStride = kCopiedDepth / kLanes<S> + kLine / kRegisterBytes;
 
   static int branches_of(const Job& job) { return job.epilogue == Epilogue::Gate ? 2 : 1; }
+  // Passes are about equal, since a short one costs as much to start and end as any.
+  int64_t pass_words() const {
+    const int64_t words = Words<F>::count_for(job.inputs), run = Words<F>::kRun;
+    const int64_t passes = is_in_place ? std::max((words + kDepth / 2) / kDepth, int64_t{1})
+                                       : ceil_div(words, kCopiedDepth);
+    return ceil_div(words, passes * run) * run;
+  }
   const Weight& weight_of(int branch) const { return branch ? job.w_up : job.weight; }
   Range block_at(int64_t top) const { return {top, lesser(top + kBlockRows, task.outputs.end)}; }
   Range inputs_at(int64_t k) const { return {k, lesser(k + depth, job.inputs)}; }
@@ -352,9 +343,7 @@ class ManyTokens {
       const auto write = [&](auto access) GLU_LAMBDA {
         char* to = out.at(first) + (outputs.begin + row) * sizeof(T);
         for (int64_t token = 0; token < tokens; ++token, to += out.stride) {
-          Lanes<S, 2> result = results[token];
-          if (adds) result = result + load_in_order<T, 2>(access, to);
-          store_in_order<T>(access, to, result);
+          write_results<T>(access, to, results[token], adds);
         }
       };
       if (row + 2 * kSide <= outputs.size()) {

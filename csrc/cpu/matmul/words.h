@@ -48,8 +48,8 @@ class Words {
     }
   }
 
- private:
-  // A line is dense in memory: one row, or if the matrix is transposed, one word of every row.
+  // kRun words of a line, which is dense in memory: one row, or if the matrix is transposed, one
+  // word of every row.
   template <bool kTransposed>
   GLU_INLINE Two load(int64_t line, int64_t position) const {
     if constexpr (kTransposed) {
@@ -66,6 +66,7 @@ class Words {
     }
   }
 
+ private:
   template <bool kTransposed>
   void copy_straight(int64_t lines, int64_t length, Bits* to, int64_t stride) const {
     const Words self = *this;  // which no store can change
