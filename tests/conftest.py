@@ -6,7 +6,7 @@ import torch
 from products import ROUTES, forced, has_hopper_gemm
 
 import glu_ext
-from glu_ext._mlp import graph
+from glu_ext._mlp import dispatch
 
 pytest.register_assert_rewrite("gate_checks", "mlp_checks")
 
@@ -76,15 +76,15 @@ def route(request, monkeypatch):
     if request.param == "hopper_gemm" and not has_hopper_gemm():
         pytest.skip("needs Hopper and a build with CUTLASS")
     if request.param != "chosen":
-        monkeypatch.setattr(graph, "_TINY", 0)  # whose training leaves two products to PyTorch
+        monkeypatch.setattr(dispatch, "_TINY", (0, 0))  # whose training is left to PyTorch
     with forced(None if request.param == "chosen" else request.param):
         yield request.param
 
 
-@pytest.fixture(params=[0, 1 << 60], ids=["our_projections", "pytorchs_projections"])
+@pytest.fixture(params=[0, 1 << 60], ids=["our_products", "pytorchs_products"])
 def each_graph(request, monkeypatch):
     """The training graph of a real layer, and then that of a tiny one, whatever the sizes."""
-    monkeypatch.setattr(graph, "_TINY", request.param)
+    monkeypatch.setattr(dispatch, "_TINY", (request.param,) * 2)
 
 
 @pytest.fixture

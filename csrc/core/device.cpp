@@ -5,6 +5,7 @@
 
 #include "../cpu/engine.h"
 #include "../cpu/launch.h"
+#include "../cpu/threads.h"
 #include "library.h"
 
 namespace glu::core {
@@ -111,18 +112,20 @@ void launch(Host& host, int device, Route route, const Job* jobs, int count) {
     for (int i = 0; i < count; ++i) on_card(device, cuda_library->project, jobs[i]);
     return;
   }
-  const cpu::Engine engine(cpu_matmul(route, jobs[0].weight, jobs[0].dtype));
-  Workspace workspace(engine.workspace_bytes(jobs, count));
+  const cpu::Engine engine(cpu_matmul(route, jobs[0].weight, jobs[0].dtype), jobs, count,
+                           cpu::thread_count());
+  Workspace workspace(engine.workspace_bytes());
   const KernelScope scope(host, announce(route), is_long(jobs[0]));
-  engine.run(jobs, count, workspace.data());
+  engine.run(workspace.data());
 }
 
 void launch_layer(Host& host, const Job& gate, const Job& down) {
-  const cpu::Engine engine(cpu_matmul(Route::ManyTokens, gate.weight, gate.dtype));
   const Job both[] = {gate, down};
-  Workspace workspace(engine.workspace_bytes(both, 2));
+  const cpu::Engine engine(cpu_matmul(Route::ManyTokens, gate.weight, gate.dtype), both, 2,
+                           cpu::thread_count());
+  Workspace workspace(engine.workspace_bytes());
   const KernelScope scope(host, announce(Route::ManyTokens), is_long(gate));
-  engine.run_layer(gate, down, workspace.data());
+  engine.run_chained(workspace.data());
 }
 
 void launch(Host& host, int device, const cuda::GatedGemm& gemm) {

@@ -60,6 +60,21 @@ bool kept_fits(const GateInputs& kept, const View& grad_output, const Layer& lay
                                           : !kept.up.is_given();
 }
 
+// Whether the layer has what is needed of the branches that have a gradient, `width` for each token
+// of `like`.
+bool branches_fit(const Layer& layer, const View& like, int64_t width, bool has_gate, bool has_up,
+                  const bool (&needs)[kParts]) {
+  const View &x = layer.parts[kX], &w_gate = layer.parts[kWGate], &w_up = layer.parts[kWUp];
+  if ((needs[kWGate] || needs[kWUp]) && !(is_rows(x) && lines_up(x, like, width_of(x))))
+    return false;
+  const auto leads_back = [&](const View& weight) {
+    return is_weight(weight, like) && weight.size[0] == width;
+  };
+  if (!needs[kX]) return true;
+  if ((has_gate && !leads_back(w_gate)) || (has_up && !leads_back(w_up))) return false;
+  return !has_gate || !has_up || w_gate.same_shape(w_up);
+}
+
 // Tensors as matrices.
 
 Projection projection_of(const View& weight, const View& bias) {
@@ -230,23 +245,15 @@ bool run_down_backward(Host& host, const View& grad_output, const Layer& layer,
 
 bool run_branches_backward(Host& host, const GateInputs& d_kept, const Layer& layer,
                            Gradients& gradients) {
-  const View& like = d_kept.gate.is_given() ? d_kept.gate : d_kept.up;
-  const View &x = layer.parts[kX], &first = layer.parts[d_kept.gate.is_given() ? kWGate : kWUp];
-  if (!is_rows(like)) return false;
-  if (gradients.needs[kWGate] || gradients.needs[kWUp]) {
-    if (!is_rows(x) || !lines_up(x, like, width_of(x))) return false;
-  }
-  for (const auto& [gradient, weight] :
-       {std::pair(&d_kept.gate, &layer.parts[kWGate]), std::pair(&d_kept.up, &layer.parts[kWUp])}) {
-    if (!gradient->is_given()) continue;
-    if (!lines_up(*gradient, like, width_of(like))) return false;
-    if (!gradients.needs[kX]) continue;
-    if (!is_weight(*weight, like) || weight->size[0] != width_of(like)) return false;
-    if (!weight->same_shape(first)) return false;
+  const bool has_gate = d_kept.gate.is_given(), has_up = d_kept.up.is_given();
+  const View& like = has_gate ? d_kept.gate : d_kept.up;
+  if (!is_rows(like) || (has_up && !lines_up(d_kept.up, like, width_of(like))) ||
+      !branches_fit(layer, like, width_of(like), has_gate, has_up, gradients.needs)) {
+    return false;
   }
   std::optional<Tokens> d_gate, d_up;
-  if (d_kept.gate.is_given()) d_gate.emplace(d_kept.gate);
-  if (d_kept.up.is_given()) d_up.emplace(d_kept.up);
+  if (has_gate) d_gate.emplace(d_kept.gate);
+  if (has_up) d_up.emplace(d_kept.up);
   Backward(host, like, layer, gradients)
       .branches(d_gate ? &d_gate->matrix : nullptr, d_up ? &d_up->matrix : nullptr);
   return true;
@@ -254,22 +261,20 @@ bool run_branches_backward(Host& host, const GateInputs& d_kept, const Layer& la
 
 bool run_layer_backward(Host& host, const View& grad_output, const Layer& layer,
                         const GateInputs& kept, const Gating& gating, Gradients& gradients) {
-  const View &x = layer.parts[kX], &w_gate = layer.parts[kWGate];
-  const bool* needs = gradients.needs;
+  const View& x = layer.parts[kX];
+  const auto& needs = gradients.needs;
   const bool recomputes = !kept.gate.is_given() && !kept.up.is_given();
-  if (!down_fits(grad_output, layer) || !is_weight(w_gate, grad_output) ||
-      !parameters_fit(layer, grad_output, w_gate.size[1]) ||
-      !(recomputes || kept_fits(kept, grad_output, layer))) {
+  const bool has_up = layer.layout == Layout::Separate;
+  if (!down_fits(grad_output, layer) || (!has_up && (needs[kWUp] || needs[kBUp]))) return false;
+  const int64_t d_ff = layer.parts[kWDown].size[1];
+  const bool has_branches = recomputes ? fits(layer) && lines_up(x, grad_output, width_of(x))
+                                       : kept_fits(kept, grad_output, layer);
+  if (!has_branches ||
+      !branches_fit(layer, grad_output, branch_width(d_ff, layer.layout), true, has_up, needs)) {
     return false;
-  }
-  const bool reads_x = recomputes || needs[kWGate] || needs[kWUp];
-  if (reads_x && !lines_up(x, grad_output, w_gate.size[1])) return false;
-  for (int part = kWGate; part < kParts; ++part) {
-    if (needs[part] && !layer.parts[part].is_given()) return false;
   }
 
   const Tokens d_out(grad_output);
-  const int64_t d_ff = layer.parts[kWDown].size[1];
   Backward backward(host, grad_output, layer, gradients);
   std::optional<TemporaryBranches> d_kept;
   if (needs[kX] || needs[kWGate] || needs[kWUp] || needs[kBGate] || needs[kBUp]) {

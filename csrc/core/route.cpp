@@ -1,5 +1,7 @@
 #include "route.h"
 
+#include <algorithm>
+
 #include "../cuda/library.h"
 
 namespace glu::core {
@@ -52,12 +54,28 @@ const char* why_many_tokens_cannot(const Product& p, const Machine& machine) {
   return nullptr;
 }
 
+// Putting tokens into the lanes and taking them out again is work for each input and each output,
+// which takes enough multiplications to hide behind.
+bool is_narrow(const Product& p) {
+  // Of N K / (N + K) weights. A library wins by 20 to 50% at half of this.
+  constexpr double kLeastBytes = 256;
+  // Fewer inputs and results than this are through before a library has got going.
+  constexpr double kFewValues = 1 << 15;
+
+  if (double(p.m) * (p.n + p.k) <= kFewValues) return false;
+  // A weight's gradient needs no transposing of x, and libraries are slow on it.
+  const double width =
+      p.order == Order::Other ? std::max(p.m, p.n) : double(p.n) * p.k / (p.n + p.k);
+  return width * size_of(p.dtype) < kLeastBytes;
+}
+
 const char* why_many_tokens_loses(const Product& p, const Machine& machine) {
   // So few multiplications are done before a library has started.
   constexpr double kTiny = 1 << 16;
 
   const bool is_tiny = double(p.m) * p.n * p.k <= kTiny;
   if (is_outmatched(machine) && !is_tiny) return "the library is faster on this processor";
+  if (machine.library_has_dtype && is_narrow(p)) return "the layer is too narrow";
   if (p.purpose == Purpose::GateKeepInputs && p.order != Order::Other &&
       !why_few_tokens_loses(p, machine)) {
     return "the few-token kernel is faster, even without the gate";

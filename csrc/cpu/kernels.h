@@ -49,11 +49,10 @@ struct Range {
 // One thread's part of a job.
 struct Task {
   const Job* job;
+  Range outputs;
   const char* packed_x;
   char* packed_out;  // if not null, the many-token kernel writes here: the next product's packed x
-  Range outputs;
-  int token_part, token_parts;  // it takes one of so many even parts of the tokens
-  char* scratch;                // the thread's own
+  char* scratch;     // the thread's own
 };
 
 // A product is two steps, and threads share each: x is packed, and then multiplied by the weights.

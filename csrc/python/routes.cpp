@@ -35,22 +35,27 @@ Product make_product(const std::string& purpose, const std::string& dtype, int64
           named<Order>(kOrderNames, order)};
 }
 
-// How the CPU's threads divide a product: for each, the inputs that it packs, its outputs, its part
-// of the tokens and the number of such parts.
+py::object as_range(cpu::Range range) {
+  return py::module_::import("builtins").attr("range")(range.begin, range.end);
+}
+
+// How the CPU's threads divide a product: for each round and each thread, its tokens, the inputs of
+// those that it packs, and its outputs.
 py::list shares(const std::string& route, const Product& product, int threads) {
   Job job{product.dtype, product.m, product.n, product.k};
   job.weight.is_transposed = product.order != Order::Rows;
-  const cpu::Engine engine(cpu_matmul(named<Route>(kRouteNames, route), job.weight, job.dtype));
-  const auto range = [](cpu::Range r) {
-    return py::handle(reinterpret_cast<PyObject*>(&PyRange_Type))(r.begin, r.end);
-  };
-  py::list found;
-  for (int thread = 0; thread < threads; ++thread) {
-    const cpu::Share share = engine.share_of(job, thread, threads);
-    found.append(py::make_tuple(range(share.inputs), range(share.outputs), share.token_part,
-                                share.token_parts));
+  const cpu::Matmul* kernel = cpu_matmul(named<Route>(kRouteNames, route), job.weight, job.dtype);
+  const cpu::Engine engine(kernel, &job, 1, threads);
+  py::list rounds;
+  for (int round = 0; round < engine.rounds(); ++round) {
+    py::list of_threads;
+    for (int thread = 0; thread < engine.threads(); ++thread) {
+      const auto [tokens, inputs, outputs] = engine.share_of(job, round, thread);
+      of_threads.append(py::make_tuple(as_range(tokens), as_range(inputs), as_range(outputs)));
+    }
+    rounds.append(of_threads);
   }
-  return found;
+  return rounds;
 }
 
 }  // namespace

@@ -129,8 +129,9 @@ def gradients(
     return found[: len(tensors)]
 
 
-def _can_do_without_up(gate: Tensor, up: Tensor, gating: Gating) -> bool:
+def _can_do_without_up(gate: Tensor, up: Tensor, gating: Gating | str) -> bool:
     """Whether ``gate`` can stand in for ``up`` in the backward pass for up's gradient alone."""
+    gating = as_gating(gating)
     is_linear = (
         gating.up_activation == "identity" and gating.up_limit is None and gating.up_softcap is None
     )
@@ -152,13 +153,8 @@ class GatedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], gate: Tensor, up: Any, *others: Any) -> Tensor:
         result, ctx.options = call
-        _, need_gate, need_up, *need_others = ctx.needs_input_grad
-        if (
-            need_up
-            and not need_gate
-            and not any(need_others)
-            and _can_do_without_up(gate, up, as_gating(ctx.options[0]))
-        ):
+        needs = ctx.needs_input_grad
+        if not needs[1] and not any(needs[3:]) and _can_do_without_up(gate, up, ctx.options[0]):
             up = gate
         ctx.save_for_backward(marker(), gate, up, *others)
         ctx.set_materialize_grads(False)

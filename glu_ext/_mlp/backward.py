@@ -59,5 +59,6 @@ def of_layer(
     grad_output: Tensor, layer: Layer, gating: Gating, needs: tuple[bool, ...]
 ) -> Sequence[Any]:
     """It computes gate and up again."""
-    found = _is_direct() and kernels.layer_backward(grad_output, layer, gating, needs)
-    return found or plain.layer_backward(grad_output, layer, gating, needs)
+    arguments = grad_output, layer, gating, needs
+    found = _is_direct() and kernels.layer_backward(*arguments)
+    return found or plain.layer_backward(*arguments)

@@ -23,6 +23,10 @@ from ..gating import Gating, as_gating, encode
 from . import graph, operators, plain
 from .layer import Layer, tensors_of
 
+# Below this many multiplications in a product, two nodes in Python take longer than they can save.
+# The second is for 16-bit types, where PyTorch's products are slow to start from that size on.
+_TINY = 1 << 16, 1 << 12
+
 
 class Form(Enum):
     """Each keeps other tensors for the backward pass."""
@@ -49,11 +53,15 @@ def run_if_ordinary(
         return None
     if not (is_grad_enabled() and kernels.any_requires_grad(*fields)):
         return kernels.mlp(fields, gating)
-    if kernels.is_ordinary_layer(fields) and not has_saved_tensors_hooks():
-        layer = Layer(*fields)
-        if _gate_learns(layer):
-            return graph.train(layer, as_gating(gating), recompute)
-    return None
+    if not kernels.is_ordinary_layer(fields) or has_saved_tensors_hooks():
+        return None
+    layer = Layer(*fields)
+    if not _gate_learns(layer):
+        return None
+    x = layer.x
+    if not recompute and x.numel() * layer.w_gate.shape[0] < _TINY[x.itemsize == 2]:
+        return plain.whole_layer(layer, gating)
+    return graph.train(layer, as_gating(gating), recompute)
 
 
 def run(layer: Layer, gating: Gating, recompute: bool, cast_to: torch.dtype | None) -> Tensor:

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -27,9 +28,6 @@ from .._runtime.torch_private import bare_apply, is_gradient_wanted
 from ..gating import Gating
 from . import backward, plain
 from .layer import Layer, as_rows
-
-# Below this many multiplications in a product, a node in Python takes longer than it can save.
-_TINY = 1 << 15
 
 
 def train(
@@ -49,16 +47,11 @@ def train(
         node = _recomputed
         inputs: Any = *map(_off_leaf, (x, w_gate, w_down, w_up)), b_gate, b_up, b_down
     else:
-        hidden = None
-        if x.numel() * w_gate.shape[0] < _TINY:
-            gate, up = plain.branches(x, layer)
-        else:
-            tensors = *map(_off_leaf, (x, w_gate, w_up)), b_gate, b_up
-            gate, up, (hidden,) = _branches(*tensors, layer, gating, is_native)
+        tensors = *map(_off_leaf, (x, w_gate, w_up)), b_gate, b_up
+        gate, up, (hidden,) = _branches(*tensors, layer, gating, is_native)
 
         def compute() -> Tensor:
-            rows = plain.gate_of(gate, up, layout, gating) if hidden is None else hidden
-            return _product(rows, w_down, b_down, is_native)
+            return _product(hidden, w_down, b_down, is_native)
 
         node, inputs = _down, (gate, _off_leaf(w_down), up, b_down)
 
@@ -90,7 +83,7 @@ def _as_linear_keeps(x: Tensor) -> Tensor:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, is_native: bool) -> Tensor:
     if is_native:
         return result_or_error(kernels.linear(x, weight, bias, False))
-    return plain.linear(x, weight, bias).detach()  # no view, since a node's may not be changed
+    return F.linear(x, weight, bias).detach()  # no view, since a node's may not be changed
 
 
 def _save_then_compute(

@@ -59,7 +59,7 @@ def _run(given: Sequence[Any], is_direct: bool) -> Tensor:
         is_direct
         and kernels.is_own_linear(*tensors)
         and x.is_cpu
-        and x.numel() * len(weight) >= _WORTH_A_NODE
+        and x.numel() * weight.shape[0] >= _WORTH_A_NODE
     )
     if not as_in_first_pass(linear, is_native, unfused=False):
         return F.linear(*tensors)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._gate.compiled import native_gate
@@ -90,7 +91,8 @@ class TracedFunction(torch.autograd.Function):
         layer = Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down, ctx.layout)
         grad_output = as_dense(grad_output)
         if wants_torch_form(grad_output):
-            return *plain.layer_backward(grad_output, layer, ctx.gating, needs), None, None, None
+            found = plain.layer_backward(grad_output, layer, ctx.gating, needs)
+            return *found, None, None, None
         gate, up = [*kept, None, None][:2]
         _, need_w_gate, need_w_up, *_ = needs
         if kept and not (need_w_gate or need_w_up):
@@ -112,7 +114,7 @@ def _gated_mlp(*arguments: Any) -> Tensor:
     if is_transformed(layer) or (trains and is_in_compiled_checkpoint()):
         gate, up = plain.branches(layer.x, layer)
         hidden = native_gate(gate, up, *encode(gating), layer.layout)
-        return plain.linear(hidden, layer.w_down, layer.b_down)
+        return F.linear(hidden, layer.w_down, layer.b_down)
     if trains:
         return _traced(*layer, gating, recompute)
     return _forward(*layer, *encode(gating), False)[0]

@@ -14,19 +14,15 @@ from ..gating import Gating
 from .layer import Layer, as_rows
 
 
-def whole_layer(layer: Layer, gating: Gating) -> Tensor:
-    _, _, result = hidden(layer.x, layer, gating)
-    return linear(result, layer.w_down, layer.b_down)
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
+def whole_layer(layer: Layer, gating: Gating | str) -> Tensor:
+    gate, up = branches(layer.x, layer)
+    return F.linear(gated(gate, up, gating=gating, layout=layer.layout), layer.w_down, layer.b_down)
 
 
 def branches(x: Tensor, layer: Layer) -> tuple[Tensor, Any]:
     """``gate`` and ``up``, or for a packed layer both in one and None."""
-    gate = linear(x, layer.w_gate, layer.b_gate)
-    return gate, None if layer.w_up is None else linear(x, layer.w_up, layer.b_up)
+    gate = F.linear(x, layer.w_gate, layer.b_gate)
+    return gate, None if layer.w_up is None else F.linear(x, layer.w_up, layer.b_up)
 
 
 def gate_of(gate: Tensor, up: Any, layout: str | None, gating: Gating) -> Tensor:

@@ -134,10 +134,16 @@ _storage_use_count = _find("torch._C:_storage_Use_Count")
 _find("torch:UntypedStorage._cdata")
 _find("torch:Tensor._base")
 _CAN_COUNT_HOLDERS = not set(used[-3:]) & set(missing)
+_HAS_NODE_CLASSES = _find("torch.autograd:Function._backward_cls") is not None
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """``function.apply`` less its Python wrapper, which serves functorch and costs 3 µs."""
+    """``function.apply`` less its Python wrapper, which serves functorch and costs 3 µs.
+
+    The engine is sent straight to ``backward`` too.
+    """
+    if _HAS_NODE_CLASSES:
+        function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

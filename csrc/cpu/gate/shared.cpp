@@ -8,6 +8,8 @@ namespace {
 
 // Blocks in a band whose gate varies along it: its values, slopes and sums then fit the L1 cache.
 constexpr int64_t kWidest = 4;
+// In a row this long, stores that straddle cache lines cost more than a first, short step does.
+constexpr int64_t kWorthAligning = 512;
 
 // Replaces gates by their activations and gives the slopes, in the order of the lanes of T.
 template <class A, Precision P, class T, class S>
@@ -148,6 +150,10 @@ class Sharer {
       for (int64_t left = 0; left < width; left += span) {
         const int64_t right = lesser(width, left + span);
         int64_t i = left;
+        if (!Backward && PerRow && width >= kWorthAligning) {
+          i = -reinterpret_cast<uintptr_t>(out.at) % kRegisterBytes / kSize;
+          if (i) step(0, i, [&](int64_t size) { return Part{i * size}; });
+        }
 #pragma GCC unroll 2
         for (; i + V::size <= right; i += V::size)
           step(i, V::size, [](int64_t) { return Whole{}; });

@@ -193,19 +193,16 @@ class ManyTokens {
       : task(share),
         job(*task.job),
         panels(job.tokens, job.inputs),
-        own{task.token_part * panels.count / task.token_parts,
-            (task.token_part + 1) * panels.count / task.token_parts},
         branches(branches_of(job)),
         is_in_place(reads_in_place(job)),
         depth(pass_words() * F::kPerWord) {}
 
   void run() {
-    if (own.size() == 0) return;
     for (int64_t top = task.outputs.begin; top < task.outputs.end; top += kBlockRows) {
       const Range outputs = block_at(top);
       load_biases(outputs);
       for (int64_t k = 0; k < job.inputs; k += depth) accumulate(outputs, k);
-      for (int64_t panel = own.begin; panel < own.end; ++panel) epilogue(outputs, panel);
+      for (int64_t panel = 0; panel < panels.count; ++panel) epilogue(outputs, panel);
     }
   }
 
@@ -279,18 +276,18 @@ class ManyTokens {
     const Range next_inputs = inputs_at(ends_row ? 0 : inputs.end);
     const int64_t words = Words<F>::count_for(inputs.size());
     const int64_t calls =
-        ceil_div(outputs.size(), tile_rows(panels.width(own.begin))) * ceil_div(words, kSteps);
+        ceil_div(outputs.size(), tile_rows(panels.width(0))) * ceil_div(words, kSteps);
 
     Rows weights[2];
     Prefetcher next_weights[2];
     for (int branch = 0; branch < branches; ++branch) {
       weights[branch] = as_words(branch, outputs, inputs);
       next_weights[branch] =
-          prefetcher_for(weight_of(branch), next_outputs, next_inputs, calls * own.size());
+          prefetcher_for(weight_of(branch), next_outputs, next_inputs, calls * panels.count);
     }
-    for (int64_t panel = own.begin; panel < own.end; ++panel) {
-      const bool is_last = panel + 1 == own.end;
-      const int64_t next = is_last ? own.begin : panel + 1;
+    for (int64_t panel = 0; panel < panels.count; ++panel) {
+      const bool is_last = panel + 1 == panels.count;
+      const int64_t next = is_last ? 0 : panel + 1;
       Prefetcher next_panel =
           prefetcher_for(next, is_last ? next_inputs : inputs, calls * branches);
       for (int branch = 0; branch < branches; ++branch) {
@@ -371,7 +368,6 @@ class ManyTokens {
   const Task& task;
   const Job& job;
   const Panels<F> panels;
-  const Range own;     // panels
   const int branches;  // the weights that share the tokens: with a gate, two
   const bool is_in_place;
   const int64_t depth;  // in inputs
