@@ -8,16 +8,18 @@ from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
-from ._gate import compiled, native, reference_backend, torch_form
+from ._gate import native, reference_backend, torch_form
 from ._gate.checks import check_out, check_overlap, checked_operands, is_read_only
+from ._gate.compiled import best_gate, native_gate
 from ._gate.dtensor import is_dtensor, on_shards
 from ._gate.operands import Operands
 from ._runtime import backend
+from ._runtime.backend import is_usual_when_compiled
 from ._runtime.checkpointing import as_in_first_pass
 from ._runtime.extension import kernels
 from ._runtime.operators import are_addressable, drop_none, needs_gradients
 from ._runtime.torch_private import has_saved_tensors_hooks, is_plain_eager
-from .gating import Gating, as_gating, gelu_named
+from .gating import Gating, as_gating, encode, gelu_named
 
 
 def gated(
@@ -51,10 +53,13 @@ def gated(
     # whatever is wrong or unusual, and only that takes the long way.
     if is_dynamo_compiling():
         # Likewise, each name that Dynamo reads on the way becomes a guard of every call.
-        is_simple = type(gating) is str and type(dim) is int and beta is None and out is None
-        if is_simple and backend.is_usual_when_compiled(gate, up, gate_bias, up_bias, row_scale):
-            return compiled.best_gate(
-                gate, up, gating, [], layout, dim, gate_bias, up_bias, None, row_scale
+        if (
+            beta is None
+            and out is None
+            and is_usual_when_compiled(gate, up, gate_bias, up_bias, row_scale)
+        ):
+            return best_gate(
+                gate, up, *encode(gating), layout, dim, gate_bias, up_bias, None, row_scale
             )
     elif backend.prefers_native and is_plain_eager():
         trains = is_grad_enabled() and kernels.any_requires_grad(
@@ -119,7 +124,7 @@ def _compute(operands: Operands, gating: Gating, layout: str | None, dim: int) -
         arguments = native.pack(operands, gating, layout, dim)
         if not is_dynamo_compiling():
             return native.forward_operator(*arguments)
-        return (compiled.best_gate if backend.chosen is None else compiled.native_gate)(*arguments)
+        return (best_gate if backend.chosen is None else native_gate)(*arguments)
     result = native.run_forward(operands, gating, layout, dim)
     return native.attach_to_graph((result, (gating, layout, dim)), *operands) if trains else result
 

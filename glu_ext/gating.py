@@ -5,24 +5,15 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch.compiler import is_dynamo_compiling
+
 from .reference.gating import Gating, as_gating
 
 __all__ = ["Gating", "as_gating"]
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh", "sigmoid": "quick_gelu"}
-# A schema cannot hold a Gating, so operators take its activation and these numbers, inf for None,
-# and then 1 if up has a sigmoid. They take no numbers where all are the defaults.
-_NUMBERS = (
-    "beta",
-    "negative_slope",
-    "gate_scale",
-    "gate_limit",
-    "up_limit",
-    "activation_limit",
-    "up_offset",
-    "gate_softcap",
-    "up_softcap",
-)
+# A schema cannot hold a Gating, so operators take its activation and `_numbers_of` it. They may get
+# no numbers, where all are the defaults.
 GATING_SCHEMA = "str activation, float[] constants"
 
 
@@ -34,17 +25,37 @@ def gelu_named(approximate: str) -> str:
 
 
 def _numbers_of(gating: Gating) -> list[float]:
-    numbers = [getattr(gating, name) for name in _NUMBERS]
-    has_sigmoid = gating.up_activation == "sigmoid"
-    return [*(math.inf if n is None else n for n in numbers), float(has_sigmoid)]
+    """With inf for None. csrc/operators reads them in this order."""
+    numbers = (
+        gating.beta,
+        gating.negative_slope,
+        gating.gate_scale,
+        gating.gate_limit,
+        gating.up_limit,
+        gating.activation_limit,
+        gating.up_offset,
+        gating.gate_softcap,
+        gating.up_softcap,
+        1.0 if gating.up_activation == "sigmoid" else 0.0,
+    )
+    return [math.inf if number is None else number for number in numbers]
 
 
+_FIELDS = (
+    *("beta", "negative_slope", "gate_scale", "gate_limit", "up_limit", "activation_limit"),
+    *("up_offset", "gate_softcap", "up_softcap"),
+)
 _DEFAULTS = _numbers_of(Gating())
 
 
-def encode(gating: Gating) -> tuple[str, list[float]]:
+def encode(gating: Gating | str) -> tuple[str, list[float]]:
+    """A name is passed on as it is, and `decode` checks it."""
+    if isinstance(gating, str):
+        return gating, []
     numbers = _numbers_of(gating)
-    return gating.activation, [] if numbers == _DEFAULTS else numbers
+    if not is_dynamo_compiling() and numbers == _DEFAULTS:  # which Dynamo would guard
+        return gating.activation, []
+    return gating.activation, numbers
 
 
 def decode(activation: str, constants: Sequence[float]) -> Gating:
@@ -57,6 +68,6 @@ def _decode(activation: str, *constants: float) -> Gating:
         return as_gating(activation)
     *numbers, has_sigmoid = constants
     fields: dict[str, Any] = {
-        name: value for name, value in zip(_NUMBERS, numbers, strict=True) if value != math.inf
+        name: value for name, value in zip(_FIELDS, numbers, strict=True) if value != math.inf
     }
     return Gating(activation, up_activation="sigmoid" if has_sigmoid else "identity", **fields)

@@ -1,13 +1,16 @@
 """`gated_mlp`, the whole feed-forward layer, and `linear`, the product that it is made of."""
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ._mlp.checks import check_layer
 from ._mlp.dispatch import run, run_if_ordinary
 from ._mlp.layer import Layer
 from ._mlp.linear import linear
+from ._mlp.operators import gated_mlp as operator
 from ._runtime.autocast import autocast_dtype
-from .gating import Gating, as_gating
+from ._runtime.interception import takes_operator
+from .gating import Gating, as_gating, encode
 
 __all__ = ["gated_mlp", "linear"]
 
@@ -38,6 +41,8 @@ def gated_mlp(
         recompute: Keep only ``x`` for the backward pass, which then repeats two of the products.
     """
     fields = x, w_gate, w_up, w_down, b_gate, b_up, b_down, None
+    if is_dynamo_compiling() and takes_operator(x, w_gate, w_up, w_down, b_gate, b_up, b_down):
+        return operator(*fields, *encode(gating), recompute)
     result = run_if_ordinary(fields, gating, recompute)
     if result is not None:
         return result

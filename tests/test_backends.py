@@ -157,12 +157,15 @@ def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
     def work(count):
         for _ in range(count):
             torch.autograd.grad(glu_ext.swiglu(gate, up, up_bias=bias), (gate, bias), up)
-            torch.ops.glu_ext.gated(up, up, *silu)
-            torch.ops.glu_ext._gated_mlp(up, weight, weight, weight, *[None] * 4, *silu, True)
+            operators.gated(up, up, *silu, *of_gate)
+            operators._gated_backward(up, 3, up, up, *silu, *of_gate)
+            operators._gated_mlp(up, halves, None, weight, *[None] * 3, "gate_last", *silu, True)
             glu_ext.gated_mlp(up, weight, weight, weight)
 
     (gate, up), bias = pair(2, 16, device=device), randn(16, device=device)
     weight, silu = randn(16, 16, device=device), encode(glu_ext.Gating())
+    operators, of_gate = torch.ops.glu_ext, (None, -1, *[None] * 4)
+    halves = weight.repeat(2, 1)
     gate.requires_grad_(), bias.requires_grad_()
     work(1000)
     before = held(device)

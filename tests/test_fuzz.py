@@ -11,7 +11,7 @@ from mlp_checks import BIASES, eager_mlp, grad_for, layer
 from test_gate_properties import random_call
 
 import glu_ext
-from glu_ext._runtime.operators import as_bits, from_bits
+from glu_ext._runtime.operators import as_bits, drop_none, from_bits
 from glu_ext.gating import decode, encode
 from glu_ext.reference.gating import LAYOUTS, as_gating
 
@@ -154,7 +154,7 @@ def test_the_operators_refuse_or_are_right(device, seed):
             asked = from_bits(arguments["needs"], len(OPERANDS))
             wanted = [name for name, need in zip(OPERANDS, asked, strict=True) if need]
             wanted = [name for name in wanted if arguments[name] is not None]
-            results = dict(zip(wanted, gradients, strict=True), out=out)
+            results = dict(zip(wanted, drop_none(gradients), strict=True), out=out)
             assert_right(results, public(forward), grad=arguments["grad"])
     assert 40 < refused < 180
 
@@ -213,7 +213,7 @@ def test_opcheck_of_the_mlp(device, tokens, keep):
     tensors = layer(tokens, biases=BIASES, device=device)
     arguments = (*tensors.values(), None, *encode(GPT_OSS))
     torch.library.opcheck(OPS._gated_mlp, (*arguments, keep))
-    kept = OPS._gated_mlp(*arguments, keep)[1:] if keep else (None, None)
+    kept = OPS._gated_mlp(*arguments, keep)[1:]
     torch.library.opcheck(OPS._gated_mlp_backward, (grad_for(tensors), 127, *kept, *arguments))
     for x in tensors.values():
         x.requires_grad_()

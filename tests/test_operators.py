@@ -15,7 +15,7 @@ LAYER = [(2, 3, 8), (12, 8), (12, 8), (8, 12)]
 
 
 def gate_operator(gate, up):
-    return torch.ops.glu_ext.gated(gate, up, *SILU)
+    return torch.ops.glu_ext.gated(gate, up, *SILU, None, -1, *[None] * 4)
 
 
 def mlp_operator(recompute):

@@ -1,22 +1,19 @@
 #include "operators.h"
 
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <map>
-#include <vector>
 
 #include "../core/gate.h"
 #include "../core/gating.h"
 #include "../core/layer.h"
-#include "../core/library.h"
+#include "stack.h"
 
 namespace glu::operators {
 namespace {
 
 using namespace core;
-using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 class OperatorHost final : public Host {
  public:
@@ -39,20 +36,10 @@ class OperatorHost final : public Host {
     if (event) aoti_record_function_end(event);
   }
 
-  // A tensor that this host made.
-  Tensor take(const View& view) {
-    return Tensor(std::find_if(made, made + count, [&](const Owned& each) {
-                    return each.get() == view.tensor;
-                  })->release());
-  }
-  // Those of `views` that it made.
-  template <size_t N>
-  std::vector<Tensor> take_all(const View (&views)[N]) {
-    std::vector<Tensor> tensors;
-    for (const View& view : views) {
-      if (view.is_given()) tensors.push_back(take(view));
-    }
-    return tensors;
+  // Hands over the tensor behind a view that this host made, or none if the view is not given.
+  Owned take(const View& view) {
+    const auto is_it = [&](const Owned& tensor) { return tensor.get() == view.tensor; };
+    return view.is_given() ? std::move(*std::find_if(made, made + count, is_it)) : Owned();
   }
 
  private:
@@ -75,10 +62,7 @@ void require(bool fit) {
       "device, or no memory behind it");
 }
 
-void read(const Tensor& tensor, View& view) { require(describe(tensor.get(), view)); }
-void read(const Optional& tensor, View& view) {
-  if (tensor && tensor->defined()) read(*tensor, view);
-}
+void read(const Owned& tensor, View& view) { require(!tensor || describe(tensor.get(), view)); }
 
 // As `encode` in gating.py writes it.
 Gating gating_of(const std::string& activation, const std::vector<double>& constants) {
@@ -109,109 +93,147 @@ void read_needs(int64_t bits, bool (&needs)[N]) {
   for (size_t i = 0; i < N; ++i) needs[i] = bits >> i & 1;
 }
 
-void read_call(const Tensor& gate, std::initializer_list<const Optional*> others, GateCall& call) {
-  read(gate, call.views[kGate]);
-  int role = kUp;
-  for (const Optional* tensor : others) read(*tensor, call.views[role++]);
-}
+// The schemas are in Python: SCHEMA in _gate/native.py, and the others in _mlp.
+struct GateArguments {
+  explicit GateArguments(Stack& stack) {
+    tensors[kGate] = stack.tensor();
+    tensors[kUp] = stack.optional_tensor();
+    activation = stack.text();
+    if (stack.is_read()) return;  // the short form
+    constants = stack.numbers();
+    layout = stack.optional_text();
+    dim = stack.integer();
+    for (int role = kGateBias; role < kInputs; ++role) tensors[role] = stack.optional_tensor();
+  }
 
-Tensor gate_forward(Tensor gate, Optional up, std::string activation, std::vector<double> constants,
-                    std::optional<std::string> layout, int64_t dim, Optional gate_bias,
-                    Optional up_bias, Optional beta, Optional row_scale) {
-  GateCall call{gating_of(activation, constants), layout_of(layout), dim};
-  read_call(gate, {&up, &gate_bias, &up_bias, &beta, &row_scale}, call);
+  void fill(GateCall& call) const {
+    call.gating = gating_of(activation, constants);
+    call.layout = layout_of(layout);
+    call.dim = dim;
+    for (int role = 0; role < kInputs; ++role) read(tensors[role], call.views[role]);
+  }
+
+  Owned tensors[kInputs];
+  std::string activation;
+  std::vector<double> constants;
+  std::optional<std::string> layout;
+  int64_t dim = -1;
+};
+
+void gate_forward(Stack& stack) {
+  const GateArguments arguments(stack);
+  GateCall call;
+  arguments.fill(call);
   OperatorHost host;
   require(core::gate_forward(host, call, /*checked=*/true));
-  return host.take(call.views[kOut]);
+  stack.give(host.take(call.views[kOut]));
 }
 
-std::vector<Tensor> gate_backward(Tensor grad_output, int64_t needs, Tensor gate, Optional up,
-                                  std::string activation, std::vector<double> constants,
-                                  std::optional<std::string> layout, int64_t dim,
-                                  Optional gate_bias, Optional up_bias, Optional beta,
-                                  Optional row_scale) {
-  GateCall call{gating_of(activation, constants), layout_of(layout), dim};
-  read_call(gate, {&up, &gate_bias, &up_bias, &beta, &row_scale}, call);
+void gate_backward(Stack& stack) {
+  const Owned grad_output = stack.tensor();
+  const int64_t bits = stack.integer();
+  const GateArguments arguments(stack);
+  GateCall call;
+  arguments.fill(call);
   read(grad_output, call.views[kGrad]);
-  bool wanted[kInputs];
-  read_needs(needs, wanted);
+  bool needs[kInputs];
+  read_needs(bits, needs);
   OperatorHost host;
-  require(core::gate_backward(host, call, wanted));
-  std::vector<Tensor> gradients;
-  for (int input = 0; input < kInputs; ++input) {
-    if (wanted[input]) gradients.push_back(host.take(call.views[kGradients + input]));
+  require(core::gate_backward(host, call, needs));
+  for (int input = 0; input < stack.results(); ++input) {
+    stack.give_optional(needs[input] ? host.take(call.views[kGradients + input]) : Owned());
   }
-  return gradients;
 }
 
-void read_layer(std::initializer_list<Optional> tensors, Layer& layer) {
-  int part = kX;
-  for (const Optional& tensor : tensors) read(tensor, layer.parts[part++]);
-}
+struct LayerArguments {
+  explicit LayerArguments(Stack& stack) {
+    for (Owned& tensor : tensors) tensor = stack.optional_tensor();
+    layout = stack.optional_text();
+    activation = stack.text();
+    constants = stack.numbers();
+  }
 
-// The result, and then the gate's inputs if they are to be kept.
-std::vector<Tensor> mlp_forward(Tensor x, Tensor w_gate, Optional w_up, Tensor w_down,
-                                Optional b_gate, Optional b_up, Optional b_down,
-                                std::optional<std::string> layout, std::string activation,
-                                std::vector<double> constants, bool keep) {
+  void fill(Layer& layer) const {
+    layer.layout = layout_of(layout);
+    for (int part = 0; part < kParts; ++part) read(tensors[part], layer.parts[part]);
+  }
+  Gating gating() const { return gating_of(activation, constants); }
+
+  Owned tensors[kParts];
+  std::optional<std::string> layout;
+  std::string activation;
+  std::vector<double> constants;
+};
+
+void mlp_forward(Stack& stack) {
+  const LayerArguments arguments(stack);
+  const bool keep = stack.flag();
   Layer layer;
-  layer.layout = layout_of(layout);
-  read_layer({x, w_gate, w_up, w_down, b_gate, b_up, b_down}, layer);
+  arguments.fill(layer);
   OperatorHost host;
   GateInputs kept;
   View result;
-  require(run_layer(host, layer, gating_of(activation, constants), keep ? &kept : nullptr, result));
-  return host.take_all({result, kept.gate, kept.up});
+  require(run_layer(host, layer, arguments.gating(), keep ? &kept : nullptr, result));
+  stack.give(host.take(result));
+  stack.give_optional(host.take(kept.gate));
+  stack.give_optional(host.take(kept.up));
 }
 
-std::vector<Tensor> mlp_backward(Tensor grad_output, int64_t needs, Optional gate, Optional up,
-                                 Optional x, Tensor w_gate, Optional w_up, Tensor w_down,
-                                 Optional b_gate, Optional b_up, Optional b_down,
-                                 std::optional<std::string> layout, std::string activation,
-                                 std::vector<double> constants) {
+void mlp_backward(Stack& stack) {
+  const Owned given_grad = stack.tensor();
+  const int64_t bits = stack.integer();
+  const Owned gate = stack.optional_tensor(), up = stack.optional_tensor();
+  const LayerArguments arguments(stack);
   Layer layer;
-  layer.layout = layout_of(layout);
-  read_layer({x, w_gate, w_up, w_down, b_gate, b_up, b_down}, layer);
-  View d_out;
+  View grad_output;
   GateInputs kept;
-  read(grad_output, d_out);
+  Gradients gradients;
+  arguments.fill(layer);
+  read(given_grad, grad_output);
   read(gate, kept.gate);
   read(up, kept.up);
-  Gradients gradients;
-  read_needs(needs, gradients.needs);
+  read_needs(bits, gradients.needs);
   OperatorHost host;
-  require(
-      run_layer_backward(host, d_out, layer, kept, gating_of(activation, constants), gradients));
-  return host.take_all(gradients.of);
+  require(run_layer_backward(host, grad_output, layer, kept, arguments.gating(), gradients));
+  for (const View& gradient : gradients.of) stack.give_optional(host.take(gradient));
 }
 
-Tensor linear_forward(Tensor x, Tensor weight, Optional bias) {
-  View of_x, of_weight, of_bias, result;
-  read(x, of_x);
-  read(weight, of_weight);
-  read(bias, of_bias);
+void linear_forward(Stack& stack) {
+  const Owned given_x = stack.tensor(), given_weight = stack.tensor();
+  const Owned given_bias = stack.optional_tensor();
+  View x, weight, bias, result;
+  read(given_x, x);
+  read(given_weight, weight);
+  read(given_bias, bias);
   OperatorHost host;
-  require(run_linear(host, of_x, of_weight, of_bias, result));
-  return host.take(result);
+  require(run_linear(host, x, weight, bias, result));
+  stack.give(host.take(result));
 }
 
-// `needs` is for x, the weight and the bias. Each of the first two gradients takes the other
-// tensor.
-std::vector<Tensor> linear_backward(Tensor grad_output, int64_t needs, Optional x,
-                                    Optional weight) {
+// It is that of a gate's projection by itself.
+void linear_backward(Stack& stack) {
+  constexpr Part kOwnParts[] = {kX, kWGate, kBGate};
+  const Owned grad_output = stack.tensor();
+  const int64_t bits = stack.integer();
+  const Owned x = stack.optional_tensor(), weight = stack.optional_tensor();
   Layer layer;
-  GateInputs d_out;
-  read(grad_output, d_out.gate);
-  read_layer({x, weight}, layer);
-  bool wanted[3];
-  read_needs(needs, wanted);
+  GateInputs d_kept;
+  read(grad_output, d_kept.gate);
+  read(x, layer.parts[kX]);
+  read(weight, layer.parts[kWGate]);
+  bool needs[std::size(kOwnParts)];
+  read_needs(bits, needs);
   Gradients gradients;
-  gradients.needs[kX] = wanted[0];
-  gradients.needs[kWGate] = wanted[1];
-  gradients.needs[kBGate] = wanted[2];
+  for (size_t i = 0; i < std::size(kOwnParts); ++i) gradients.needs[kOwnParts[i]] = needs[i];
   OperatorHost host;
-  require(run_branches_backward(host, d_out, layer, gradients));
-  return host.take_all(gradients.of);
+  require(run_branches_backward(host, d_kept, layer, gradients));
+  for (const Part part : kOwnParts) stack.give_optional(host.take(gradients.of[part]));
+}
+
+template <void (*kKernel)(Stack&)>
+void boxed(StableIValue* values, uint64_t arguments, uint64_t results) {
+  Stack stack(values, arguments, results);
+  kKernel(stack);
 }
 
 }  // namespace
@@ -219,12 +241,9 @@ std::vector<Tensor> linear_backward(Tensor grad_output, int64_t needs, Optional 
 void register_kernel(const std::string& name, const std::string& kernel) {
   using torch::stable::detail::StableLibrary;
   static const std::map<std::string, void (*)(StableIValue*, uint64_t, uint64_t)> kernels{
-      {"gate_forward", TORCH_BOX(&gate_forward)},
-      {"gate_backward", TORCH_BOX(&gate_backward)},
-      {"mlp_forward", TORCH_BOX(&mlp_forward)},
-      {"mlp_backward", TORCH_BOX(&mlp_backward)},
-      {"linear_forward", TORCH_BOX(&linear_forward)},
-      {"linear_backward", TORCH_BOX(&linear_backward)},
+      {"gate_forward", boxed<gate_forward>},     {"gate_backward", boxed<gate_backward>},
+      {"mlp_forward", boxed<mlp_forward>},       {"mlp_backward", boxed<mlp_backward>},
+      {"linear_forward", boxed<linear_forward>}, {"linear_backward", boxed<linear_backward>},
   };
   // Never destroyed, as the dispatcher may be gone by then.
   static StableLibrary* const libraries[] = {

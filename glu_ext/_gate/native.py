@@ -11,12 +11,10 @@ from .._runtime.extension import kernels, result_or_error
 from .._runtime.operators import (
     as_bits,
     as_dense,
-    define_bare,
     define_differentiable,
-    drop_none,
     from_bits,
     is_transformed,
-    restore_none,
+    optional_tensors,
     wants_torch_form,
 )
 from .._runtime.torch_private import bare_apply, below_autograd, is_plain_eager
@@ -25,12 +23,12 @@ from . import torch_form
 from .checks import checked_operands
 from .operands import Operands, empty_result
 
-# What is seldom given comes last: a call takes longer for each argument that Python passes.
+# With no defaults: Inductor would pass those by name, which takes two microseconds longer.
 SCHEMA = (
-    f"Tensor gate, Tensor? up, {GATING_SCHEMA}, str? layout=None, int dim=-1, "
-    "Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? beta=None, Tensor? row_scale=None"
+    f"Tensor gate, Tensor? up, {GATING_SCHEMA}, str? layout, int dim, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? beta, Tensor? row_scale"
 )
-_BACKWARD = f"(Tensor grad_output, int needs, {SCHEMA}) -> Tensor[]"
+BACKWARD_SCHEMA = f"(Tensor grad_output, int needs, {SCHEMA}) -> {optional_tensors(6)}"
 
 
 def pack(operands: Operands, gating: Gating, layout: str | None, dim: int) -> tuple[Any, ...]:
@@ -44,8 +42,8 @@ def unpack(
     up: Tensor | None,
     activation: str,
     constants: Sequence[float],
-    layout: str | None = None,
-    dim: int = -1,
+    layout: str | None,
+    dim: int,
     *others: Tensor | None,
 ) -> tuple[Operands, Gating, str | None, int]:
     """The reverse, with the checks."""
@@ -60,7 +58,7 @@ def run_forward(
     return result_or_error(kernels.gated(*operands, gating, layout, dim, out, True))
 
 
-def _forward_fake(*arguments: Any) -> Tensor:
+def forward_fake(*arguments: Any) -> Tensor:
     operands, _, layout, dim = unpack(*arguments)
     return empty_result(operands, layout, dim)
 
@@ -74,33 +72,30 @@ def _forward_differentiable(*arguments: Any) -> Tensor:
     return attach_to_graph((result, (gating, layout, dim)), *operands)
 
 
-def _backward_fake(grad_output: Tensor, needs: int, *arguments: Any) -> list[Tensor]:
+def backward_fake(grad_output: Tensor, needs: int, *arguments: Any) -> tuple[Any, ...]:
     operands: Any = unpack(*arguments)[0]
     wanted = from_bits(needs, len(operands))
-    return [torch.empty_like(t) for t, need in zip(operands, wanted, strict=True) if need]
+    pairs = zip(operands, wanted, strict=True)
+    return tuple(torch.empty_like(tensor) if need else None for tensor, need in pairs)
 
 
-def _backward_differentiable(grad_output: Tensor, needs: int, *arguments: Any) -> list[Tensor]:
+def _backward_differentiable(grad_output: Tensor, needs: int, *arguments: Any) -> tuple[Any, ...]:
     wanted = from_bits(needs, len(Operands._fields))
-    return drop_none(torch_form.gradients(grad_output, wanted, *unpack(*arguments)))
+    return tuple(torch_form.gradients(grad_output, wanted, *unpack(*arguments)))
 
 
 # For modes and `make_fx`, whose graphs may be differentiated later.
 forward_operator = define_differentiable(
     f"gated({SCHEMA}) -> Tensor",
     kernel="gate_forward",
-    fake=_forward_fake,
+    fake=forward_fake,
     differentiable=_forward_differentiable,
 )
 backward_operator = define_differentiable(
-    f"gated_backward{_BACKWARD}",
+    f"gated_backward{BACKWARD_SCHEMA}",
     kernel="gate_backward",
-    fake=_backward_fake,
+    fake=backward_fake,
     differentiable=_backward_differentiable,
-)
-bare_forward = define_bare(f"_gated({SCHEMA}) -> Tensor", kernel="gate_forward", fake=_forward_fake)
-bare_backward = define_bare(
-    f"_gated_backward{_BACKWARD}", kernel="gate_backward", fake=_backward_fake
 )
 
 
@@ -125,7 +120,6 @@ def gradients(
         found = torch_form.gradients(grad_output, all_needs, operands, gating, layout, dim)
     else:
         found = operator(grad_output, as_bits(all_needs), *pack(operands, gating, layout, dim))
-        found = restore_none(found, all_needs)
     return found[: len(tensors)]
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.operators import restore_none
 from .._runtime.torch_private import has_saved_tensors_hooks
 from ..gating import Gating
 from .operands import Operands, along, branches, result_dtype
@@ -95,12 +94,22 @@ def _activate(g: Tensor, gating: Gating, beta: Tensor | float) -> Tensor:
     raise NotImplementedError(f"{gating.activation} has no torch form")
 
 
+def _value_alone(g: Tensor, gating: Gating) -> Tensor | None:
+    """The commonest activations in as few operations as users write them, for no derivative."""
+    if gating == Gating("silu"):
+        return g.clamp(min=torch.finfo(g.dtype).min) * torch.sigmoid(g)
+    return g.relu() if gating == Gating("relu") else None
+
+
 def _tether(x: Tensor) -> Tensor:
     """Zero, with slope zero: it carries a non-finite gradient past the `where`s that drop it."""
     return 0.0 * torch.where(x.isfinite(), x, 0.0)
 
 
-def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> Tensor:
+def gated(
+    operands: Operands, gating: Gating, layout: str | None, dim: int, is_final: bool = False
+) -> Tensor:
+    """``is_final`` says that the result will never be differentiated."""
     gate, up = branches(operands, layout, dim)
     dtype = result_dtype(gate, up)
     working = torch.promote_types(dtype, torch.float32)
@@ -113,7 +122,10 @@ def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> T
     if gate_bias is not None:
         gate = gate + gate_bias
     g = gate if gating.gate_scale == 1 else gate * gating.gate_scale
-    a = _activate(_at_most(g, gating.gate_limit), gating, gating.beta if beta is None else beta)
+    g = _at_most(g, gating.gate_limit)
+    a = _value_alone(g, gating) if is_final and beta is None else None
+    if a is None:
+        a = _activate(g, gating, gating.beta if beta is None else beta)
     a = _at_most(a, gating.activation_limit)
 
     if up_bias is not None:
@@ -125,7 +137,7 @@ def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> T
         v = v + gating.up_offset
 
     if not torch.jit.is_tracing():  # a trace must not depend on the grad mode
-        if a.requires_grad:
+        if a.requires_grad and a is not gate:
             a = a + _tether(gate)
         if v.requires_grad and gating.up_limit is not None:
             v = v + _tether(up)
@@ -133,6 +145,11 @@ def gated(operands: Operands, gating: Gating, layout: str | None, dim: int) -> T
     if operands.row_scale is not None:
         result = result * operands.row_scale.to(working)
     return result.to(dtype)
+
+
+def _with_none(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
+    rest = iter(gradients)
+    return [next(rest) if need else None for need in needs]
 
 
 def gradients(
@@ -152,7 +169,7 @@ def gradients(
 
     needed: Any = [tensor for tensor, need in zip(operands, needs, strict=True) if need]
     if not has_saved_tensors_hooks():
-        return restore_none(torch.func.vjp(of_needed, *needed)[1](grad_output), needs)
+        return _with_none(torch.func.vjp(of_needed, *needed)[1](grad_output), needs)
     # torch.func refuses to work under those hooks. If they are a checkpoint's, this inner pass
     # would start a repeat of its own, so it keeps its tensors from them.
     create_graph = torch.is_grad_enabled()
@@ -164,4 +181,4 @@ def gradients(
         found = torch.autograd.grad(
             of_needed(*needed), needed, grad_output, create_graph=create_graph
         )
-    return restore_none(found, needs)
+    return _with_none(found, needs)

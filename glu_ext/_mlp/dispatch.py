@@ -21,7 +21,7 @@ from .._runtime.torch_private import (
 )
 from ..gating import Gating, as_gating, encode
 from . import graph, operators, plain
-from .layer import Layer, tensors_of
+from .layer import Layer, gate_learns, tensors_of
 
 # Below this many multiplications in a product, two nodes in Python take longer than they can save.
 # The second is for 16-bit types, where PyTorch's products are slow to start from that size on.
@@ -56,7 +56,7 @@ def run_if_ordinary(
     if not kernels.is_ordinary_layer(fields) or has_saved_tensors_hooks():
         return None
     layer = Layer(*fields)
-    if not _gate_learns(layer):
+    if not gate_learns(layer):
         return None
     x = layer.x
     if not recompute and x.numel() * layer.w_gate.shape[0] < _TINY[x.itemsize == 2]:
@@ -91,19 +91,9 @@ def _run_plain(gating: Gating, *fields: Any) -> Tensor:
     return plain.whole_layer(Layer(*fields), gating)
 
 
-def _gate_learns(layer: Layer) -> bool:
-    """Otherwise gate and up are more than the backward pass needs, and more than PyTorch keeps."""
-    bias = layer.b_gate
-    return (
-        layer.x.requires_grad
-        or layer.w_gate.requires_grad
-        or (bias is not None and bias.requires_grad)
-    )
-
-
 def _choose_form(layer: Layer, recompute: bool, cast_to: torch.dtype | None, trains: bool) -> Form:
     recomputes = trains and recompute
-    if _can_fuse(layer, cast_to) and (recomputes or not trains or _gate_learns(layer)):
+    if _can_fuse(layer, cast_to) and (recomputes or not trains or gate_learns(layer)):
         return Form.FUSED_RECOMPUTED if recomputes else Form.FUSED
     return Form.PLAIN_RECOMPUTED if recomputes and not needs_standard_operators() else Form.PLAIN
 

@@ -27,6 +27,16 @@ def tensors_of(layer: Layer) -> tuple[Tensor | None, ...]:
     return layer.x, layer.w_gate, layer.w_up, layer.w_down, layer.b_gate, layer.b_up, layer.b_down
 
 
+def gate_learns(layer: Layer) -> bool:
+    """Otherwise gate and up are more than the backward pass needs, and more than PyTorch keeps."""
+    bias = layer.b_gate
+    return (
+        layer.x.requires_grad
+        or layer.w_gate.requires_grad
+        or (bias is not None and bias.requires_grad)
+    )
+
+
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix with a row for each token."""
     if tensor.ndim == 2:

@@ -12,10 +12,11 @@ from .._runtime import backend
 from .._runtime.autocast import as_autocast_would, may_autocast
 from .._runtime.checkpointing import as_in_first_pass, is_repeating
 from .._runtime.extension import kernels
-from .._runtime.interception import are_products_replaced, has_foreign_mode
+from .._runtime.interception import are_products_replaced, takes_operator
 from .._runtime.operators import needs_gradients
 from .._runtime.torch_private import is_plain_eager
-from . import graph, linear_operators
+from . import graph
+from .linear_operators import linear as operator
 
 # With fewer multiplications, a node in Python takes longer than our products save.
 _WORTH_A_NODE = 1 << 24
@@ -31,10 +32,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias: ``(out_features,)``.
     """
     if is_dynamo_compiling():
-        is_usual = backend.is_usual_when_compiled(x, weight, bias) and weight is not None
-        if is_usual and not are_products_replaced() and not has_foreign_mode():
-            return linear_operators.linear(x, weight, bias)
-        return F.linear(x, weight, bias)
+        is_ours = weight is not None and takes_operator(x, weight, bias)
+        return (operator if is_ours else F.linear)(x, weight, bias)
     is_direct = backend.prefers_native and is_plain_eager() and not are_products_replaced()
     if (
         is_direct

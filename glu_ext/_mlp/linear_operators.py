@@ -20,7 +20,7 @@ from .._runtime.operators import (
     is_in_compiled_checkpoint,
     is_transformed,
     needs_gradients,
-    restore_none,
+    optional_tensors,
     wants_torch_form,
 )
 from .._runtime.torch_private import bare_apply, size_hint
@@ -35,12 +35,12 @@ def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _backward_fake(grad_output: Tensor, needs: int, x: Any, weight: Any) -> list[Tensor]:
+def _backward_fake(grad_output: Tensor, needs: int, x: Any, weight: Any) -> tuple[Any, ...]:
     *leading, outputs = grad_output.shape
     inputs = [tensor.shape[-1] for tensor in drop_none([x, weight])][:1]
     shapes = (*leading, *inputs), (outputs, *inputs), (outputs,)
     wanted = zip(shapes, from_bits(needs, len(shapes)), strict=True)
-    return [grad_output.new_empty(shape) for shape, need in wanted if need]
+    return tuple(grad_output.new_empty(shape) if need else None for shape, need in wanted)
 
 
 _forward = define_bare(
@@ -49,7 +49,8 @@ _forward = define_bare(
     fake=_forward_fake,
 )
 _backward = define_bare(
-    "_linear_backward(Tensor grad_output, int needs, Tensor? x, Tensor? weight) -> Tensor[]",
+    "_linear_backward(Tensor grad_output, int needs, Tensor? x, Tensor? weight) "
+    f"-> {optional_tensors(3)}",
     kernel="linear_backward",
     fake=_backward_fake,
 )
@@ -68,7 +69,7 @@ class TracedFunction(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         if wants_torch_form(grad_output):
             return backward.of_linear(grad_output, x, weight, needs)
-        return tuple(restore_none(_backward(grad_output, as_bits(needs), x, weight), needs))
+        return _backward(grad_output, as_bits(needs), x, weight)
 
 
 _traced = bare_apply(TracedFunction)

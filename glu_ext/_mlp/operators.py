@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._gate.compiled import native_gate
+from .._runtime.autocast import as_autocast_would, autocast_dtype
 from .._runtime.operators import (
     as_bits,
     as_dense,
@@ -20,18 +21,18 @@ from .._runtime.operators import (
     is_in_compiled_checkpoint,
     is_transformed,
     needs_gradients,
-    restore_none,
+    optional_tensors,
     wants_torch_form,
 )
 from .._runtime.torch_private import bare_apply
 from ..gating import GATING_SCHEMA, Gating, decode, encode
 from . import plain
 from .checks import check_layer
-from .layer import Layer, tensors_of
+from .layer import Layer, gate_learns, tensors_of
 
-_PARAMETERS = (
-    "Tensor w_gate, Tensor? w_up, Tensor w_down, Tensor? b_gate, Tensor? b_up, Tensor? b_down, "
-    f"str? layout, {GATING_SCHEMA}"
+_SCHEMA = (
+    "Tensor? x, Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? b_gate, Tensor? b_up, "
+    f"Tensor? b_down, str? layout, {GATING_SCHEMA}"
 )
 
 
@@ -40,30 +41,32 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Layer, Gating]:
     return Layer(*fields), decode(activation, constants)
 
 
-def _forward_fake(*arguments: Any) -> list[Tensor]:
+def _forward_fake(*arguments: Any) -> tuple[Any, ...]:
     *call, keep = arguments
     layer, _ = _unpack(call)
-    weights = drop_none([layer.w_down, layer.w_gate, layer.w_up] if keep else [layer.w_down])
-    return [layer.x.new_empty((*layer.x.shape[:-1], weight.shape[0])) for weight in weights]
+    weights = layer.w_down, *((layer.w_gate, layer.w_up) if keep else (None, None))
+    leading = layer.x.shape[:-1]
+    return tuple(None if w is None else w.new_empty((*leading, w.shape[0])) for w in weights)
 
 
-def _backward_fake(grad_output: Tensor, needs: int, gate: Any, up: Any, *call: Any) -> list[Tensor]:
+def _backward_fake(
+    grad_output: Tensor, needs: int, gate: Any, up: Any, *call: Any
+) -> tuple[Any, ...]:
     layer, _ = _unpack(call)
     x = grad_output.new_empty((*grad_output.shape[:-1], layer.w_gate.shape[1]))
     tensors: Any = tensors_of(layer._replace(x=x))
-    wanted = from_bits(needs, len(tensors))
-    return [x.new_empty(t.shape) for t, need in zip(tensors, wanted, strict=True) if need]
+    pairs = zip(tensors, from_bits(needs, len(tensors)), strict=True)
+    return tuple(x.new_empty(tensor.shape) if need else None for tensor, need in pairs)
 
 
-# Gives the result, and then gate and up if they are to be kept.
 _forward = define_bare(
-    f"_gated_mlp(Tensor x, {_PARAMETERS}, bool keep) -> Tensor[]",
+    f"_gated_mlp({_SCHEMA}, bool keep) -> (Tensor result, Tensor? gate, Tensor? up)",
     kernel="mlp_forward",
     fake=_forward_fake,
 )
 _backward = define_bare(
-    "_gated_mlp_backward(Tensor grad_output, int needs, Tensor? gate, Tensor? up, Tensor? x, "
-    f"{_PARAMETERS}) -> Tensor[]",
+    f"_gated_mlp_backward(Tensor grad_output, int needs, Tensor? gate, Tensor? up, {_SCHEMA}) "
+    f"-> {optional_tensors(7)}",
     kernel="mlp_backward",
     fake=_backward_fake,
 )
@@ -76,9 +79,9 @@ class TracedFunction(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *fields, gating, recompute = arguments
         layer = Layer(*fields)
-        result, *kept = _forward(*layer, *encode(gating), not recompute)
+        result, gate, up = _forward(*layer, *encode(gating), not recompute)
         ctx.layout, ctx.gating = layer.layout, gating
-        ctx.save_for_backward(*tensors_of(layer), *kept)
+        ctx.save_for_backward(*tensors_of(layer), gate, up)
         ctx.set_materialize_grads(False)
         return result
 
@@ -87,18 +90,17 @@ class TracedFunction(torch.autograd.Function):
         *needs, _, _, _ = ctx.needs_input_grad
         if grad_output is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, w_gate, w_up, w_down, b_gate, b_up, b_down, *kept = ctx.saved_tensors
+        x, w_gate, w_up, w_down, b_gate, b_up, b_down, gate, up = ctx.saved_tensors
         layer = Layer(x, w_gate, w_up, w_down, b_gate, b_up, b_down, ctx.layout)
         grad_output = as_dense(grad_output)
         if wants_torch_form(grad_output):
             found = plain.layer_backward(grad_output, layer, ctx.gating, needs)
             return *found, None, None, None
-        gate, up = [*kept, None, None][:2]
         _, need_w_gate, need_w_up, *_ = needs
-        if kept and not (need_w_gate or need_w_up):
+        if gate is not None and not (need_w_gate or need_w_up):
             layer = layer._replace(x=None)  # type: ignore[arg-type]
         gradients = _backward(grad_output, as_bits(needs), gate, up, *layer, *encode(ctx.gating))
-        return *restore_none(gradients, needs), None, None, None
+        return *gradients, None, None, None
 
 
 _traced = bare_apply(TracedFunction)
@@ -107,19 +109,22 @@ _traced = bare_apply(TracedFunction)
 def _gated_mlp(*arguments: Any) -> Tensor:
     *call, recompute = arguments
     layer, gating = _unpack(call)
-    check_layer(layer)
+    check_layer(layer, is_autocast=autocast_dtype(layer.x) is not None)
+    layer = Layer(*as_autocast_would(tensors_of(layer)))._replace(layout=layer.layout)
     trains = needs_gradients(layer)
     # A checkpoint's policy knows products as `aten.mm`, and with separate operators the compiler
     # repeats only those that the backward pass needs.
-    if is_transformed(layer) or (trains and is_in_compiled_checkpoint()):
+    if (
+        is_transformed(layer)
+        or any(tensor.dtype != layer.x.dtype for tensor in drop_none(tensors_of(layer)))
+        or (trains and (is_in_compiled_checkpoint() or not (recompute or gate_learns(layer))))
+    ):
         gate, up = plain.branches(layer.x, layer)
-        hidden = native_gate(gate, up, *encode(gating), layer.layout)
+        hidden = native_gate(gate, up, *encode(gating), layer.layout, -1, None, None, None, None)
         return F.linear(hidden, layer.w_down, layer.b_down)
     if trains:
         return _traced(*layer, gating, recompute)
     return _forward(*layer, *encode(gating), False)[0]
 
 
-gated_mlp = define_composite(
-    f"gated_mlp(Tensor x, {_PARAMETERS}, bool recompute) -> Tensor", _gated_mlp
-)
+gated_mlp = define_composite(f"gated_mlp({_SCHEMA}, bool recompute) -> Tensor", _gated_mlp)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,12 +71,15 @@ def backend_for(tensors: Sequence[Tensor]) -> str:
     return "torch"
 
 
-def is_usual_when_compiled(first: object, *others: object) -> bool:
+def is_usual_when_compiled(first: Any, *others: Any) -> bool:
     """Whether Dynamo may record our operator for these arguments without a closer look."""
-    for other in others:
-        if other is not None and type(other) not in PLAIN_TYPES:
-            return False
-    return chosen is None and type(first) in PLAIN_TYPES and _takes_operators(first.device)  # type: ignore[attr-defined]
+    kinds = [type(other) for other in others if other is not None]
+    return chosen is None and _are_plain(type(first), *kinds) and _takes_operators(first.device)
+
+
+@constant_when_compiled
+def _are_plain(*kinds: type) -> bool:
+    return all(kind in PLAIN_TYPES for kind in kinds)
 
 
 @constant_when_compiled

@@ -5,10 +5,12 @@ A kernel of ours would go past that code, so the callers then use the operators.
 
 from collections.abc import Iterable
 from types import BuiltinFunctionType
+from typing import Any
 
 import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
+from .backend import is_usual_when_compiled
 from .torch_private import (
     IS_STATE_KNOWN,
     constant_when_compiled,
@@ -54,3 +56,10 @@ def has_foreign_mode() -> bool:
     if is_dynamo_compiling():  # which leaves code under a dispatch mode uncompiled
         return False
     return any(type(mode).__module__ != "torch.utils.checkpoint" for mode in dispatch_modes())
+
+
+def takes_operator(*tensors: Any) -> bool:
+    """Whether Dynamo may record an operator of ours for the products of these arguments."""
+    return (
+        is_usual_when_compiled(*tensors) and not are_products_replaced() and not has_function_mode()
+    )

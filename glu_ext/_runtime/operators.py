@@ -60,6 +60,11 @@ def define_composite(schema: str, function: _Function) -> Any:
     return getattr(torch.ops.glu_ext, name).default
 
 
+def optional_tensors(count: int) -> str:
+    """Results in a schema. A list of tensors would never be freed: see csrc/operators/stack.h."""
+    return f"({', '.join(['Tensor?'] * count)})"
+
+
 def as_bits(needs: Sequence[bool]) -> int:
     """As operators take them, since a list takes longer to pass. The first is the lowest bit."""
     return sum(1 << index for index, need in enumerate(needs) if need)
@@ -91,15 +96,8 @@ def are_addressable(tensors: Sequence[Tensor | None]) -> bool:
     return kernels is not None and is_plain_eager() and kernels.are_readable(*tensors)
 
 
-def drop_none(gradients: Sequence[Tensor | None]) -> list[Tensor]:
-    """Gradients as an operator returns them."""
-    return [gradient for gradient in gradients if gradient is not None]
-
-
-def restore_none(gradients: Sequence[Tensor], needs: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients that an operator returned, with None in the place of the others."""
-    rest = iter(gradients)
-    return [next(rest) if need else None for need in needs]
+def drop_none(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def as_dense(grad_output: Tensor) -> Tensor:
