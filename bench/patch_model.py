@@ -2,7 +2,8 @@
 
     python -m bench.patch_model [NAME] [--dtypes fp32 bf16] [--cases decode prefill train]
 
-The stock and the patched model share their weights and take turns.
+The stock and the patched models share their weights and take turns. NAME is a model's name or
+folder, or llama-1b-shape for random weights in the shape of Llama-3.2-1B.
 """
 
 from __future__ import annotations
@@ -23,6 +24,26 @@ from glu_ext._measure.timing import format_seconds, medians
 from .tools import DTYPES, allocated
 
 PROMPT_TOKENS, NEW_TOKENS = 8, 32
+PATCHES: dict[str, dict[str, Any]] = {
+    "patched": {},
+    "linears": {"linears": True},
+    "recompute": {"recompute": True},
+}
+
+
+def build(name: str, dtype: torch.dtype, device: str) -> Any:
+    if name != "llama-1b-shape":
+        return load(name, dtype, device)
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 
 
 def decode(model: Any, ids: Tensor) -> Tensor:
@@ -69,15 +90,15 @@ def main() -> None:
     print(f"{options.name} on {options.device}, {torch.get_num_threads()} threads")
     print(f"{'':<26}{'time':>9}{'speed-up':>10}{'peak MB':>9}  (weights aside)")
     for dtype in options.dtypes:
-        stock = load(options.name, DTYPES[dtype], options.device)
-        models = {"stock": stock, "patched": twin_of(stock), "recompute": twin_of(stock)}
-        glu_ext.patch(models["patched"])
-        glu_ext.patch(models["recompute"], recompute=True)
+        stock = build(options.name, DTYPES[dtype], options.device)
+        models = {"stock": stock, **{label: twin_of(stock) for label in PATCHES}}
+        for label, arguments in PATCHES.items():
+            glu_ext.patch(models[label], **arguments)
         ids = tokens_for(stock, options.tokens)
         for case in options.cases:
             if case == "decode" and not stock.can_generate():
                 continue
-            labels = list(models)[: 3 if case == "train" else 2]
+            labels = [label for label in models if label != "recompute" or case == "train"]
             calls = {label: partial(CASES[case], models[label], ids) for label in labels}
             times = medians(calls, device=options.device, seconds=options.seconds)
             for label, call in calls.items():

@@ -60,6 +60,10 @@ def _tokens(least: int, most: float = float("inf"), d_model: int = 0) -> Callabl
     return lambda c: least <= c.facts["tokens"] <= most and d_model in (0, c.facts["d_model"])
 
 
+def _bfloat16(least: int, most: float = float("inf")) -> Callable[[Cell], bool]:
+    return _both(_tokens(least, most), lambda cell: "bf16" in cell.case)
+
+
 def _both(*rules: Callable[[Cell], bool]) -> Callable[[Cell], bool]:
     return lambda cell: all(rule(cell) for rule in rules)
 
@@ -68,7 +72,7 @@ def _never_slower(group: str, against: tuple[str, ...]) -> list[Target]:
     whom = "eager" if against == EAGER else "best peer"
     return [
         Target(group, f"any cell, x {whom}", against, 1.0, _not_small_training),
-        Target(group, f"tiny training calls, x {whom}", against, 0.9, _small_training),
+        Target(group, f"tiny training calls, x {whom}", against, 0.95, _small_training),
     ]
 
 
@@ -92,12 +96,20 @@ def _cpu(run: Run) -> list[Target]:
             mean=True,
         ),
         *_never_slower("cpu decode", EAGER),
-        Target("cpu prefill", "17+ tokens, x best peer", PEERS, 0.95, _has_fused_peer),
+        Target("cpu decode", "x zentorch and compile", FUSED, 1.0),
+        Target("cpu prefill", "x zentorch and compile", FUSED, 1.0),
+        Target("cpu prefill", "bf16, 17-32 tokens, x eager", EAGER, 1.8, _bfloat16(17, 32)),
+        Target("cpu prefill", "bf16, 33-128 tokens, x eager", EAGER, 1.35, _bfloat16(33, 128)),
+        Target("cpu prefill", "bf16, 129+ tokens, x eager", EAGER, 1.1, _bfloat16(129)),
+        Target("cpu prefill", "128+ tokens, of instruction peak", ("peak",), 0.9),
+        Target("cpu varying", "new token count, x repeated", ("repeated",), 1.1, cost=True),
+        Target("cpu linear", "1 token, of read bandwidth", ("read",), 0.85),
+        *_never_slower("cpu linear", EAGER),
         *_never_slower("cpu prefill", EAGER),
         Target("cpu steps", "step up, beyond pro rata", ("pro_rata",), 1.25, cost=True),
         Target("cpu steps", "step down from fewer tokens", ("fewer",), 1.25, ceiling=True),
         *_never_slower("cpu steps", EAGER),
-        Target("cpu training", "of best GEMM rate", ("gemm",), 0.8),
+        Target("cpu training", "128+ tokens, of instruction peak", ("peak",), 0.8),
         *_never_slower("cpu training", EAGER),
         Target("cpu time growth", "at 10x, beyond pro rata", ("pro_rata",), 1.25, cost=True),
         Target("cpu memory growth", "at 10x, beyond pro rata", ("pro_rata",), 1.0, cost=True),
@@ -147,7 +159,8 @@ def _either(device: str) -> list[Target]:
             kept, "recompute, autocast, x eager", EAGER, 0.12, _recompute(autocast=True), cost=True
         ),
         *_never_slower(f"{device} wide", EAGER),
-        *_never_slower(f"{device} compiled wide", PEERS),
+        Target(f"{device} compiled wide", "mean, x plain code", PEERS, 1.3, mean=True),
+        Target(f"{device} compiled wide", "any cell, x plain code", PEERS, 0.9),
     ]
 
 

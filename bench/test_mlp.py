@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
+import random
+import statistics
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -14,13 +17,15 @@ from torch import Tensor
 
 import glu_ext
 from glu_ext._measure.baseline import Function, eager_mlp, step
-from glu_ext._measure.timing import Call
+from glu_ext._measure.model_report import twin_of
+from glu_ext._measure.timing import Call, wall_clock
 
 from . import peers
 from .limits import peak, read_ways
 from .race import Builders, Race
 from .tools import (
     DEVICES,
+    DTYPES,
     allocated,
     cache_bytes,
     compiled,
@@ -116,17 +121,87 @@ def test_cpu_decode(race: Race, layer: str, dtype: str, tokens: int) -> None:
     whole = dict(read_ways(list(itertools.chain(*case.layers))) if tokens == 1 else {})
     if race.full or (layer == MEDIUM and tokens in (1, 4, 16)):
         whole |= case.frozen_peers()
-    _cpu_inference(race, "cpu decode", case, whole, kernel="few_tokens", bytes=case.weight_bytes)
+    _cpu_inference(
+        race,
+        "cpu decode",
+        case,
+        whole,
+        kernel="few_tokens" if tokens <= 8 else None,
+        bytes=case.weight_bytes,
+    )
 
 
-@grid(layer=[SMALL, MEDIUM, LARGE], dtype=CPU_DTYPES, tokens=[17, 32, 64, 128, 512, 2048])
+@grid(
+    layer=[SMALL, MEDIUM, LARGE],
+    dtype=CPU_DTYPES,
+    tokens=[17, 24, 32, 33, 64, 100, 128, 129, 512, 2048],
+)
 def test_cpu_prefill(race: Race, layer: str, dtype: str, tokens: int) -> None:
-    if tokens > {SMALL: 2048, MEDIUM: 512, LARGE: 64}[layer] and not race.full:
+    if tokens > {SMALL: 2048, MEDIUM: 512, LARGE: 128}[layer] and not race.full:
         pytest.skip("slow; use --full")
     case = Case("cpu", layer, dtype, tokens)
     with_peers = race.full or (layer == MEDIUM and tokens in (32, 128))
     whole = case.frozen_peers() if with_peers else {}
-    _cpu_inference(race, "cpu prefill", case, whole, flops=case.flops)
+    limit = peak(dtype, case.flops * len(case.layers)) if tokens >= 128 else {}
+    _cpu_inference(race, "cpu prefill", case, {**whole, **limit}, flops=case.flops)
+
+
+@grid(layer=["128x352", SMALL], dtype=["fp32", "bf16"], mode=["fwd", "train"])
+def test_cpu_varying(race: Race, layer: str, dtype: str, mode: str) -> None:
+    """A token count that no call has had, against the same count again straight after."""
+    case = Case("cpu", layer, dtype, 1200)
+    counts = random.Random(0).sample(range(25, 1200), 200)
+
+    def timed(tokens: int) -> float:
+        x, weights = case.x[:tokens], case.layers[next(turns) % len(case.layers)]
+        call = step(glu_ext.gated_mlp, [x, *weights], x if mode == "train" else None)
+        return wall_clock("cpu")(call, 1) / tokens
+
+    def times() -> dict[str, float]:
+        first, again = zip(*((timed(tokens), timed(tokens)) for tokens in counts), strict=True)
+        return {"ours": statistics.median(first), "repeated": statistics.median(again)}
+
+    turns = itertools.count()
+    race.count("cpu varying", times, unit="s")
+
+
+# Attention's projections and the head, in SmolLM2-360M and in Llama-3.2-1B.
+LINEARS = ["960x320", "960x960", "960x49152", "2048x512", "2048x2048", "2048x128256"]
+
+
+@grid(layer=LINEARS, dtype=["fp32", "bf16"], tokens=[1, 32, 512])
+def test_cpu_linear(race: Race, layer: str, dtype: str, tokens: int) -> None:
+    """A stack of `nn.Linear`s with ``linears=True``. ``layer`` is inputs x outputs."""
+    inputs, outputs = sizes(layer)
+    if tokens * outputs > 1 << 22 and not race.full:
+        pytest.skip("slow; use --full")
+    first = torch.nn.Linear(inputs, outputs, bias=False, dtype=DTYPES[dtype])
+    count = math.ceil(CACHES * cache_bytes("cpu") / first.weight.nbytes)
+    stock = torch.nn.ModuleList(copy.deepcopy(first) for _ in range(count))
+    patched, x = twin_of(stock), randn((tokens, inputs), dtype, "cpu")
+    glu_ext.patch(patched, linears=True)
+
+    def through(modules: torch.nn.ModuleList) -> Call:
+        def call() -> Tensor:
+            for module in modules:
+                y = module(x)
+            return y
+
+        return call
+
+    builders = {"ours": lambda: through(patched), "eager": lambda: through(stock)}
+    reads = read_ways([module.weight.data for module in stock]) if tokens == 1 else {}
+    whole = {**builders, **reads}
+    with torch.no_grad():
+        race.time(
+            "cpu linear",
+            whole,
+            scale=dict.fromkeys(whole, 1 / count),
+            kernel="few_tokens" if tokens == 1 else None,
+            tokens=tokens,
+            d_model=inputs,
+            bytes=first.weight.nbytes,
+        )
 
 
 @grid(layer=["1024x2816"], dtype=CPU_DTYPES, tokens=STEPS[1:])

@@ -57,8 +57,8 @@ const char* why_many_tokens_cannot(const Product& p, const Machine& machine) {
 // Putting tokens into the lanes and taking them out again is work for each input and each output,
 // which takes enough multiplications to hide behind.
 bool is_narrow(const Product& p) {
-  // Of N K / (N + K) weights. A library wins by 20 to 50% at half of this.
-  constexpr double kLeastBytes = 256;
+  // For N K / (N + K). A library wins by 20 to 50% at half of this.
+  constexpr double kLeastWidth = 64;
   // Fewer inputs and results than this are through before a library has got going.
   constexpr double kFewValues = 1 << 15;
 
@@ -66,7 +66,7 @@ bool is_narrow(const Product& p) {
   // A weight's gradient needs no transposing of x, and libraries are slow on it.
   const double width =
       p.order == Order::Other ? std::max(p.m, p.n) : double(p.n) * p.k / (p.n + p.k);
-  return width * size_of(p.dtype) < kLeastBytes;
+  return width < kLeastWidth;
 }
 
 const char* why_many_tokens_loses(const Product& p, const Machine& machine) {

@@ -96,9 +96,10 @@ template <class F>
 void pack(const Job& job, Range inputs, char* packed_x) {
   constexpr int64_t kTokens = kLanes<Wide<typename F::Value>>;
   const Panels<F> panels(job.tokens, job.inputs);
-  // In pieces that stay in the L1 cache until all their lines have been used.
-  for (int64_t k = inputs.begin; k < inputs.end; k += kPackedInputs) {
-    const Range piece{k, lesser(k + kPackedInputs, inputs.end)};
+  // Either way, x is read along a few of its lines at a time.
+  const int64_t step = job.x_is_transposed ? kLanes<float> : inputs.size();
+  for (int64_t k = inputs.begin; k < inputs.end; k += step) {
+    const Range piece{k, lesser(k + step, inputs.end)};
     for (int64_t panel = 0; panel < panels.count; ++panel) {
       const Range tokens{panels.first_register(panel) * kTokens,
                          lesser(panels.first_register(panel + 1) * kTokens, job.tokens)};
