@@ -40,7 +40,8 @@ sanitize: .venv/ready
 		$(BIN)/python setup.py -q build --build-base build/sanitize --build-lib build/sanitize/lib
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -q --capture=sys -m sanitize $(CURDIR)/tests/test_sanitize.py $(CURDIR)/tests/test_fuzz.py
+		$(BIN)/python -m pytest -q --capture=sys -m sanitize $(CURDIR)/tests/test_sanitize.py $(CURDIR)/tests/test_fuzz.py \
+		$(CURDIR)/tests/test_engine.py
 
 # Uses the PyTorch that $(PYTHON) has, and no network.
 gpu-check:

@@ -1,6 +1,7 @@
 // Runs the portable kernels with no Python around them, so that an emulator can. Used by
 // test_arm.py. Arguments: the dtype's index, an activation, rows and columns. Input: gate, up and
-// grad. Output: out, d_gate and d_up from the staged and then the direct kernel; grad[:5] @ up.T;
+// grad. Output: out, d_gate and d_up from the staged and then the direct kernel; grad[:21] times
+// up.T by the few-token and the many-token kernel, and times up by the same;
 // then, with the first column as each row's gate, out, d_up and the float64 sums for the gate.
 #include <algorithm>
 #include <cstdio>
@@ -8,6 +9,18 @@
 #include <vector>
 
 #include "../csrc/cpu/kernels.h"
+
+constexpr int64_t kTokens = 21;
+
+void multiply(const glu::cpu::Matmul& matmul, const glu::Job& job) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  std::vector<Line> packed(matmul.packed_bytes(job.tokens, job.inputs) / sizeof(Line) + 1);
+  std::vector<Line> scratch(matmul.scratch_bytes(job) / sizeof(Line) + 1);
+  matmul.pack(job, {0, job.inputs}, packed[0].bytes);
+  matmul.multiply({&job, {0, job.outputs}, packed[0].bytes, nullptr, scratch[0].bytes});
+}
 
 int main(int, char** argv) {
   using namespace glu;
@@ -44,14 +57,19 @@ int main(int, char** argv) {
   cpu::portable::direct(p, 0, rows * columns, false);
   flush(3 * bytes);
 
-  Job job{p.dtype, 5, rows, columns};
+  // A square matrix of weights is as good in either order.
+  Job job{p.dtype, kTokens, rows, columns};
   job.x = {p.operand[kGrad].data, columns * size};
   job.weight.rows = {p.operand[kUp].data, columns * size};
   job.out = {results, rows * size};
-  cpu::JobKernel* few_tokens = cpu::portable::few_tokens(Format::Dense, p.dtype);
-  if ((few_tokens == nullptr) != (p.dtype == DType::Float64)) return 1;
-  if (few_tokens) few_tokens(job, 0, rows);
-  flush(5 * rows * size);
+  for (const auto& [find, is_transposed] :
+       {std::pair(cpu::portable::few_tokens, false), std::pair(cpu::portable::many_tokens, false),
+        std::pair(cpu::portable::few_tokens_transposed, true),
+        std::pair(cpu::portable::many_tokens, true)}) {
+    job.weight.is_transposed = is_transposed;
+    if (const cpu::Matmul* matmul = find(Format::Dense, p.dtype)) multiply(*matmul, job);
+    flush(kTokens * rows * size);
+  }
 
   std::vector<double> sums(rows);
   p.operand[kGate].stride[0] = 0;

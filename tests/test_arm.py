@@ -12,7 +12,7 @@ from glu_ext.reference import ACTIVATIONS
 
 ROOT = Path(__file__).parents[1]
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-ROWS, COLUMNS = 257, 257
+ROWS, COLUMNS, TOKENS = 257, 257, 21
 pytestmark = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)),
     reason="needs Debian's g++-aarch64-linux-gnu and qemu-user",
@@ -42,15 +42,19 @@ def test_kernels_meet_the_contract(driver, dtype):
         values = torch.frombuffer(bytearray(written[: -8 * ROWS]), dtype=dtype)
         sums = torch.frombuffer(bytearray(written[-8 * ROWS :]), dtype=torch.float64)
         count = gate.numel()
-        staged, direct, product, shared = values.split([3 * count, 3 * count, 5 * ROWS, 2 * count])
+        staged, direct, product, shared = values.split(
+            [3 * count, 3 * count, 4 * TOKENS * ROWS, 2 * count]
+        )
 
         results = dict(zip(("out", "gate", "up"), staged.view(3, ROWS, COLUMNS), strict=True))
         assert_accurate(results, gate, up, grad=grad, gating=activation)
         assert_same_bits(direct, staged)
-        if dtype != torch.float64:  # whose portable products are left to the library
-            exact = (grad[:5].double() @ up.double().T).to(dtype)
-            tolerance = {"atol": 1e-4, "rtol": torch.finfo(dtype).eps}
-            torch.testing.assert_close(product.view(5, ROWS), exact, **tolerance)
+        products = list(zip(product.view(4, TOKENS, ROWS), (up.T, up.T, up, up), strict=True))
+        if dtype == torch.float64:  # for which the first kernel's registers are too narrow
+            del products[0]
+        for got, weight in products:
+            exact = (grad[:TOKENS].double() @ weight.double()).to(dtype)
+            torch.testing.assert_close(got, exact, atol=1e-4, rtol=torch.finfo(dtype).eps)
         results = dict(zip(("out", "up"), shared.view(2, ROWS, COLUMNS), strict=True))
         results["gate"] = sums.to(dtype).view(ROWS, 1)
         assert_accurate(results, gate[:, :1], up, grad=grad, gating=activation)
