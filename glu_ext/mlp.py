@@ -4,11 +4,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._mlp.checks import check_layer
-from ._mlp.dispatch import run, run_if_ordinary
+from ._mlp.dispatch import composite, run, run_if_ordinary
 from ._mlp.layer import Layer
 from ._mlp.linear import linear
-from ._mlp.operators import gated_mlp as operator
-from ._runtime.autocast import autocast_dtype
+from ._runtime.autocast import autocast_dtype, may_autocast
 from ._runtime.interception import takes_operator
 from .gating import Gating, as_gating, encode
 
@@ -41,8 +40,8 @@ def gated_mlp(
         recompute: Keep only ``x`` for the backward pass, which then repeats two of the products.
     """
     fields = x, w_gate, w_up, w_down, b_gate, b_up, b_down, None
-    if is_dynamo_compiling() and takes_operator(x, w_gate, w_up, w_down, b_gate, b_up, b_down):
-        return operator(*fields, *encode(gating), recompute)
+    if is_dynamo_compiling() and takes_operator(*fields) and not may_autocast():
+        return composite(*fields, *encode(gating), recompute)
     result = run_if_ordinary(fields, gating, recompute)
     if result is not None:
         return result

@@ -50,11 +50,17 @@ def test_kernels_meet_the_contract(driver, dtype):
         assert_accurate(results, gate, up, grad=grad, gating=activation)
         assert_same_bits(direct, staged)
         products = list(zip(product.view(4, TOKENS, ROWS), (up.T, up.T, up, up), strict=True))
-        if dtype == torch.float64:  # for which the first kernel's registers are too narrow
-            del products[0]
-        for got, weight in products:
-            exact = (grad[:TOKENS].double() @ weight.double()).to(dtype)
-            torch.testing.assert_close(got, exact, atol=1e-4, rtol=torch.finfo(dtype).eps)
+        (first, _), *others = products
+        if dtype != torch.float64:  # for which that kernel's registers are too narrow
+            exact = (grad[:TOKENS].double() @ up.double().T).to(dtype)
+            torch.testing.assert_close(first, exact, atol=1e-4, rtol=torch.finfo(dtype).eps)
+        for got, weight in others:
+            exact = grad[:TOKENS].double() @ weight.double()
+            terms = grad[:TOKENS].double().abs() @ weight.double().abs()
+            allowed = (
+                2 * torch.finfo(torch.float32).eps * terms + torch.finfo(dtype).eps * exact.abs()
+            )
+            assert ((got.double() - exact).abs() <= allowed).all()
         results = dict(zip(("out", "up"), shared.view(2, ROWS, COLUMNS), strict=True))
         results["gate"] = sums.to(dtype).view(ROWS, 1)
         assert_accurate(results, gate[:, :1], up, grad=grad, gating=activation)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from gate_checks import assert_accurate, assert_same_bits, each_dtype, extras, pair, randn, run
 from gatings import GATINGS
+from mlp_checks import grad_for, layer, run_mlp
 
 import glu_ext
 from glu_ext.gating import encode
@@ -174,6 +175,24 @@ def test_100_000_calls_in_a_row_leave_no_memory_behind(device):
     assert held(device) - before < 1e6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_new_token_counts_leave_no_memory_behind(dtype):
+    def step(tokens):
+        run_mlp(glu_ext.gated_mlp, tensors | {"x": tensors["x"][:tokens]}, grad[:tokens])
+        glu_ext.gated_mlp(**tensors | {"x": tensors["x"][:tokens]})
+
+    tensors = layer(1200, 128, 352, dtype=dtype)
+    grad = grad_for(tensors)
+    for tokens in (1200, 1024, 512, 24):
+        step(tokens)
+    before = held("cpu")
+    for tokens in range(200, 1200):
+        step(tokens)
+    # A library that keeps code for each shape would hold hundreds of megabytes.
+    assert held("cpu") - before < 4e6
+
+
 def test_the_profiler_gets_an_event_for_each_kernel(device):
     gate, up = pair(2, 64, device=device, dtype=torch.bfloat16)
     weight = randn(64, 64, device=device, dtype=torch.bfloat16)
@@ -188,8 +207,9 @@ def test_the_profiler_gets_an_event_for_each_kernel(device):
 OUT_OF_MEMORY = """
 import resource, torch, glu_ext
 torch.set_num_threads(2)
+glu_ext._C.force_route({route!r})
 x, weight = torch.ones(1, 1 << 22).expand(64, -1), torch.ones(1, 1 << 22).expand(64, -1)
-glu_ext.gated_mlp(x[:1], weight, weight, torch.ones(1, 64))
+glu_ext.gated_mlp(x[:1], weight[:2], weight[:2], torch.ones(1, 2))
 pages = int(open("/proc/self/statm").read().split()[0])
 resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (1 << 28),) * 2)
 try:
@@ -201,6 +221,9 @@ except torch.OutOfMemoryError as error:
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_running_out_of_memory_inside_a_kernel():
-    done = in_new_process(OUT_OF_MEMORY)
+@pytest.mark.parametrize("route", ["few_tokens", "many_tokens", "library"])
+def test_running_out_of_memory_inside_a_kernel(route):
+    if route == "library" and torch.__version__ < "2.13":
+        pytest.skip("this PyTorch's C interface doesn't say why a call failed")
+    done = in_new_process(OUT_OF_MEMORY.format(route=route))
     assert "out of memory" in done.stdout, done.stderr

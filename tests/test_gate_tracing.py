@@ -4,8 +4,10 @@ import io
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from gate_checks import assert_accurate, check, eager, extras, pair, randn, run, tensors_of
 from gatings import GATINGS, GPT_OSS
+from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -79,10 +81,70 @@ def test_inductor(device):
 @pytest.mark.slow
 def test_inductor_calls_the_kernels_on_all_but_tiny_gates(device, dynamic):
     compiled = torch.compile(glu_ext.swiglu, fullgraph=True, dynamic=dynamic)
-    gate, up = pair(9, 1000, device=device)
+    gate, up = pair(90, 1000, device=device)
     before = glu_ext._C.launches()
     check(gate, up, function=lambda gate, up: compiled(gate, up))
     assert glu_ext._C.launches() == before + 3
+
+
+@pytest.mark.parametrize(
+    ("gating", "rows", "trains", "operators"),
+    [
+        ("silu", 2, False, []),
+        ("silu", 2, True, []),
+        ("silu", 20, False, []),
+        ("silu", 20, True, ["_gated_pair", "_gated_pair_backward"]),
+        ("silu", 200, False, ["_gated_pair"]),
+        ("identity", 200, True, []),
+        (GPT_OSS, 200, True, ["_gated", "_gated_backward"]),
+    ],
+)
+def test_a_compiled_graph_holds_bare_operators_or_none(gating, rows, trains, operators):
+    def compiler(graph, inputs):
+        targets = (str(node.target).split(".") for node in graph.graph.nodes)
+        seen.extend(target[1] for target in targets if target[0] == "glu_ext")
+        return make_boxed_func(graph)
+
+    seen, (gate, up) = [], pair(rows, 1000)
+    compiled = torch.compile(
+        glu_ext.gated, fullgraph=True, backend=aot_autograd(fw_compiler=compiler)
+    )
+    if trains:
+        results = run(gate, up, gating=gating, function=compiled)
+    else:
+        results = {"out": compiled(gate, up, gating=gating)}
+    assert_accurate(results, gate, up, gating=gating)
+    assert seen == operators
+    for name in operators:
+        kernels = torch._C._dispatch_dump(f"glu_ext::{name}")
+        assert "CPU: registered at " in kernels and "Autograd" not in kernels
+        assert all(
+            "operators.cpp" in line for line in kernels.splitlines() if line.startswith("CPU")
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gating", ["silu", "relu", "identity"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_gate_that_is_left_to_inductor_meets_the_contract(gating, dtype):
+    compiled = torch.compile(glu_ext.gated, fullgraph=True, dynamic=False)
+    every_value = torch.arange(65536).to(torch.int16)
+    gates = every_value.view(dtype if dtype.itemsize == 2 else torch.bfloat16).to(dtype)
+    before = glu_ext._C.launches()
+    for gate in gates.split(1 << 14):
+        up = randn(1 << 14, dtype=dtype)
+        assert_accurate({"out": compiled(gate, up, gating=gating)}, gate, up, gating=gating)
+    assert glu_ext._C.launches() == before
+
+
+def test_a_size_that_depends_on_data():
+    def function(x):
+        chosen = x[x[:, 0] > 0]
+        return glu_ext.swiglu(chosen, chosen * 2)
+
+    x = randn(9, 24)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
 
 
 def test_compiled_code_follows_a_change_of_constants(device):

@@ -8,6 +8,10 @@
 
 #include "../cpu/launch.h"
 
+// What the last failed call threw. PyTorch has it from 2.13 on; before that it only prints it.
+extern "C" __attribute__((weak, visibility("default"))) const char*
+torch_exception_get_what_without_backtrace();
+
 namespace glu::core {
 namespace {
 
@@ -30,6 +34,17 @@ int32_t type_of(int device) {
                     "glu_ext ran out of memory for a tensor");
 }
 
+[[noreturn]] void fail_to_multiply(int device) {
+  if (!torch_exception_get_what_without_backtrace) {
+    throw std::runtime_error("PyTorch's matrix product failed, and has printed the cause");
+  }
+  const std::string cause = torch_exception_get_what_without_backtrace();
+  for (const char* sign : {"out of memory", "allocate memory", "bad_alloc"}) {
+    if (cause.find(sign) != std::string::npos) fail_to_allocate(device);
+  }
+  throw std::runtime_error(cause);
+}
+
 // A tensor on the view's memory, which it doesn't own.
 stable::Tensor tensor_on(const View& view) {
   int64_t strides[kMaxRank];
@@ -41,7 +56,7 @@ stable::Tensor tensor_on(const View& view) {
   return stable::Tensor(handle);
 }
 
-// An operator of ATen that has one result, or null if it fails. PyTorch then prints the cause.
+// An operator of ATen that has one result, or null if it fails.
 template <class... Arguments>
 Owned call(const char* name, const char* overload, const Arguments&... arguments) {
   StableIValue stack[] = {stable::detail::from(arguments)...};
@@ -145,7 +160,7 @@ void linear(const View& x, const View& weight, const View* addend, const View& o
   std::optional<stable::Tensor> bias;
   if (addend) bias = addend == &out ? result : tensor_on(*addend);
   if (!call("aten::linear", "out", tensor_on(x), tensor_on(weight), bias, result)) {
-    throw std::runtime_error("PyTorch's matrix product failed, and has printed the cause");
+    fail_to_multiply(out.device);
   }
 }
 

@@ -82,9 +82,13 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> list[int] | None:
     extra = len(first) - len(second)
     shape = []
     for a, b in zip([1] * -extra + list(first), [1] * extra + list(second), strict=True):
-        if a != b and a != 1 and b != 1:
+        # Equality first: a size that depends on data equals itself, but can't be compared with 1.
+        if a == b or b == 1:
+            shape.append(a)
+        elif a == 1:
+            shape.append(b)
+        else:
             return None
-        shape.append(b if a == 1 else a)
     return shape
 
 

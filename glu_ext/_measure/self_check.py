@@ -25,7 +25,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 # An odd width, so that both whole vectors and a tail are used.
 _ROWS, _WIDTH = 5, 203
 _CLAMPED = Gating("silu", beta=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)
-# Sizes on each side of the change from the few-token kernel to library GEMMs.
+# Sizes on each side of the change from the few-token kernel to the many-token one.
 _TOKENS, _D_MODEL, _D_FF = (1, 7, 150), 192, 328
 # The MLP's RMS error may be this many times eager's. In float64 neither has a measurable error.
 _MLP_ALLOWANCE = {"float32": 3.0, "bfloat16": 1.5, "float16": 1.5}

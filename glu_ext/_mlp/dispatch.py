@@ -13,7 +13,7 @@ from .._runtime.autocast import cast, may_autocast
 from .._runtime.checkpointing import as_in_first_pass, is_repeating
 from .._runtime.extension import kernels, result_or_error
 from .._runtime.interception import are_products_replaced, has_foreign_mode
-from .._runtime.operators import are_addressable, drop_none, needs_gradients
+from .._runtime.operators import are_addressable, define_composite, drop_none, needs_gradients
 from .._runtime.torch_private import (
     has_saved_tensors_hooks,
     is_plain_eager,
@@ -21,6 +21,7 @@ from .._runtime.torch_private import (
 )
 from ..gating import Gating, as_gating, encode
 from . import graph, operators, plain
+from .checks import check_layer
 from .layer import Layer, gate_learns, tensors_of
 
 # Below this many multiplications in a product, two nodes in Python take longer than they can save.
@@ -79,12 +80,25 @@ def run(layer: Layer, gating: Gating, recompute: bool, cast_to: torch.dtype | No
         tensors: list[Any] = [None if t is None else cast(t, cast_to) for t in tensors_of(layer)]
         layer = Layer(*tensors)._replace(layout=layer.layout)
     if is_dynamo_compiling():
-        return operators.gated_mlp(*layer, *encode(gating), form is Form.FUSED_RECOMPUTED)
+        return composite(*layer, *encode(gating), form is Form.FUSED_RECOMPUTED)
     if not trains:
         return result_or_error(kernels.mlp(layer, gating))
     # A repeat has the form of its first pass even where kernels can't be called just now.
     is_native = are_addressable(tensors_of(layer)) and not are_products_replaced()
     return graph.train(layer, gating, form is Form.FUSED_RECOMPUTED, is_native, is_repeating())
+
+
+def _decompose(*arguments: Any) -> Tensor:
+    *call, recompute = arguments
+    layer, gating = operators.unpack(call)
+    check_layer(layer)
+    if are_addressable(tensors_of(layer)):  # a back end that runs Dynamo's graph as it is
+        return run(layer, gating, recompute, cast_to=None)
+    return operators.trace(layer, gating, recompute)
+
+
+# What Dynamo records. Autocast's casts come first: a composite may be traced with autocast off.
+composite = define_composite(f"gated_mlp({operators.SCHEMA}, bool recompute) -> Tensor", _decompose)
 
 
 def _run_plain(gating: Gating, *fields: Any) -> Tensor:

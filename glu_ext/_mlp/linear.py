@@ -13,17 +13,16 @@ from .._runtime.autocast import as_autocast_would, may_autocast
 from .._runtime.checkpointing import as_in_first_pass, is_repeating
 from .._runtime.extension import kernels
 from .._runtime.interception import are_products_replaced, takes_operator
-from .._runtime.operators import needs_gradients
+from .._runtime.operators import are_addressable, define_composite, needs_gradients
 from .._runtime.torch_private import is_plain_eager
-from . import graph
-from .linear_operators import linear as operator
+from . import graph, linear_operators
 
 # With fewer multiplications, a node in Python takes longer than our products save.
 _WORTH_A_NODE = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``torch.nn.functional.linear``, with the same arguments, result and errors.
+    """`F.linear`, with its results and its errors, on our kernels where they gain.
 
     Args:
         x: ``(..., in_features)``.
@@ -32,8 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         bias: ``(out_features,)``.
     """
     if is_dynamo_compiling():
-        is_ours = weight is not None and takes_operator(x, weight, bias)
-        return (operator if is_ours else F.linear)(x, weight, bias)
+        return _record(x, weight, bias)
     is_direct = backend.prefers_native and is_plain_eager() and not are_products_replaced()
     if (
         is_direct
@@ -42,6 +40,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     ):
         return _infer(x, weight, bias)
     return F.linear(x, weight, bias) if is_tracing() else _run((x, weight, bias), is_direct)
+
+
+def _record(*given: Any) -> Tensor:
+    """For Dynamo. Autocast's casts come first: a composite may be traced with autocast off."""
+    if given[1] is None or not takes_operator(*given):
+        return F.linear(*given)
+    if not may_autocast():
+        return _composite(*given)
+    tensors = as_autocast_would(given)
+    return F.linear(*given) if tensors is given else _composite(*tensors)
+
+
+def _decompose(*tensors: Any) -> Tensor:
+    is_real = are_addressable(tensors)  # with a back end that runs Dynamo's graph as it is
+    return linear(*tensors) if is_real else linear_operators.trace(*tensors)
+
+
+_composite = define_composite("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _decompose)
 
 
 def _infer(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

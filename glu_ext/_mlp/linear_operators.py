@@ -7,14 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._runtime.autocast import as_autocast_would
 from .._runtime.checks import DTYPES
 from .._runtime.extension import kernels
 from .._runtime.operators import (
     as_bits,
     as_dense,
     define_bare,
-    define_composite,
     drop_none,
     from_bits,
     is_in_compiled_checkpoint,
@@ -98,13 +96,10 @@ def _gains(x: Tensor, weight: Tensor) -> bool:
     return is_large and kernels.choose_route(product, machine) != "library"
 
 
-def _linear(*given: Any) -> Tensor:
-    tensors = x, weight, bias = as_autocast_would(given)
-    trains = needs_gradients(tensors)
-    is_wanted_as_mm = is_transformed(tensors) or (trains and is_in_compiled_checkpoint())
+def trace(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product, as the operator that a compiled graph is to hold."""
+    # A checkpoint's policy knows products as `aten.mm`.
+    is_wanted_as_mm = is_transformed((x, weight, bias)) or is_in_compiled_checkpoint()
     if is_wanted_as_mm or not (_fits(x, weight, bias) and _gains(x, weight)):
         return F.linear(x, weight, bias)
-    return (_traced if trains else _forward)(x, weight, bias)
-
-
-linear = define_composite("linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _linear)
+    return (_traced if needs_gradients((x, weight, bias)) else _forward)(x, weight, bias)

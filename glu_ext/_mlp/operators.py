@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._gate.compiled import native_gate
-from .._runtime.autocast import as_autocast_would, autocast_dtype
+from .._gate.native import pack
+from .._gate.operands import Operands
 from .._runtime.operators import (
     as_bits,
     as_dense,
     define_bare,
-    define_composite,
-    drop_none,
     from_bits,
     is_in_compiled_checkpoint,
     is_transformed,
@@ -27,23 +25,23 @@ from .._runtime.operators import (
 from .._runtime.torch_private import bare_apply
 from ..gating import GATING_SCHEMA, Gating, decode, encode
 from . import plain
-from .checks import check_layer
 from .layer import Layer, gate_learns, tensors_of
+from .linear_operators import trace as linear
 
-_SCHEMA = (
+SCHEMA = (
     "Tensor? x, Tensor? w_gate, Tensor? w_up, Tensor? w_down, Tensor? b_gate, Tensor? b_up, "
     f"Tensor? b_down, str? layout, {GATING_SCHEMA}"
 )
 
 
-def _unpack(arguments: Sequence[Any]) -> tuple[Layer, Gating]:
+def unpack(arguments: Sequence[Any]) -> tuple[Layer, Gating]:
     *fields, activation, constants = arguments
     return Layer(*fields), decode(activation, constants)
 
 
 def _forward_fake(*arguments: Any) -> tuple[Any, ...]:
     *call, keep = arguments
-    layer, _ = _unpack(call)
+    layer, _ = unpack(call)
     weights = layer.w_down, *((layer.w_gate, layer.w_up) if keep else (None, None))
     leading = layer.x.shape[:-1]
     return tuple(None if w is None else w.new_empty((*leading, w.shape[0])) for w in weights)
@@ -52,7 +50,7 @@ def _forward_fake(*arguments: Any) -> tuple[Any, ...]:
 def _backward_fake(
     grad_output: Tensor, needs: int, gate: Any, up: Any, *call: Any
 ) -> tuple[Any, ...]:
-    layer, _ = _unpack(call)
+    layer, _ = unpack(call)
     x = grad_output.new_empty((*grad_output.shape[:-1], layer.w_gate.shape[1]))
     tensors: Any = tensors_of(layer._replace(x=x))
     pairs = zip(tensors, from_bits(needs, len(tensors)), strict=True)
@@ -60,12 +58,12 @@ def _backward_fake(
 
 
 _forward = define_bare(
-    f"_gated_mlp({_SCHEMA}, bool keep) -> (Tensor result, Tensor? gate, Tensor? up)",
+    f"_gated_mlp({SCHEMA}, bool keep) -> (Tensor result, Tensor? gate, Tensor? up)",
     kernel="mlp_forward",
     fake=_forward_fake,
 )
 _backward = define_bare(
-    f"_gated_mlp_backward(Tensor grad_output, int needs, Tensor? gate, Tensor? up, {_SCHEMA}) "
+    f"_gated_mlp_backward(Tensor grad_output, int needs, Tensor? gate, Tensor? up, {SCHEMA}) "
     f"-> {optional_tensors(7)}",
     kernel="mlp_backward",
     fake=_backward_fake,
@@ -96,9 +94,6 @@ class TracedFunction(torch.autograd.Function):
         if wants_torch_form(grad_output):
             found = plain.layer_backward(grad_output, layer, ctx.gating, needs)
             return *found, None, None, None
-        _, need_w_gate, need_w_up, *_ = needs
-        if gate is not None and not (need_w_gate or need_w_up):
-            layer = layer._replace(x=None)  # type: ignore[arg-type]
         gradients = _backward(grad_output, as_bits(needs), gate, up, *layer, *encode(ctx.gating))
         return *gradients, None, None, None
 
@@ -106,25 +101,17 @@ class TracedFunction(torch.autograd.Function):
 _traced = bare_apply(TracedFunction)
 
 
-def _gated_mlp(*arguments: Any) -> Tensor:
-    *call, recompute = arguments
-    layer, gating = _unpack(call)
-    check_layer(layer, is_autocast=autocast_dtype(layer.x) is not None)
-    layer = Layer(*as_autocast_would(tensors_of(layer)))._replace(layout=layer.layout)
+def trace(layer: Layer, gating: Gating, recompute: bool) -> Tensor:
+    """The layer, in the operators that a compiled graph is to hold."""
     trains = needs_gradients(layer)
-    # A checkpoint's policy knows products as `aten.mm`, and with separate operators the compiler
-    # repeats only those that the backward pass needs.
-    if (
-        is_transformed(layer)
-        or any(tensor.dtype != layer.x.dtype for tensor in drop_none(tensors_of(layer)))
-        or (trains and (is_in_compiled_checkpoint() or not (recompute or gate_learns(layer))))
-    ):
-        gate, up = plain.branches(layer.x, layer)
-        hidden = native_gate(gate, up, *encode(gating), layer.layout, -1, None, None, None, None)
-        return F.linear(hidden, layer.w_down, layer.b_down)
+    keeps_x = recompute or (gate_learns(layer) and needs_gradients((layer.w_gate, layer.w_up)))
+    # As one node, it would keep an x that PyTorch doesn't, or hide its products from a checkpoint's
+    # policy. With separate operators the compiler also repeats only those that it needs.
+    if (trains and not keeps_x) or is_transformed(layer) or is_in_compiled_checkpoint():
+        gate = linear(layer.x, layer.w_gate, layer.b_gate)
+        up = None if layer.w_up is None else linear(layer.x, layer.w_up, layer.b_up)
+        hidden = native_gate(*pack(Operands(gate, up), gating, layer.layout, -1))
+        return linear(hidden, layer.w_down, layer.b_down)
     if trains:
         return _traced(*layer, gating, recompute)
     return _forward(*layer, *encode(gating), False)[0]
-
-
-gated_mlp = define_composite(f"gated_mlp({_SCHEMA}, bool recompute) -> Tensor", _gated_mlp)
