@@ -1,5 +1,6 @@
 """Which code runs, and that it goes on running among threads, forks and many calls."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -131,6 +132,7 @@ def held(device):
         return torch.cuda.memory_allocated()
     if sys.platform != "linux":
         pytest.skip("reads /proc")
+    ctypes.CDLL(None).malloc_trim(0)  # what is free, but would count
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -36,7 +36,7 @@ def whole_numbers(*shape, dtype):
 
 # Tokens, outputs and inputs on both sides of a register, a panel, a block, a pass and a tile.
 SHAPES = [(1, 1, 1), (2, 33, 7), (7, 97, 65), (17, 5, 130), (33, 193, 2), (49, 13, 1601)]
-SHAPES += [(65, 96, 64), (81, 200, 515), (3, 6300, 9), (530, 31, 33)]
+SHAPES += [(65, 96, 64), (81, 200, 515), (3, 6300, 9), (530, 31, 33), (24, 50, 1100), (100, 25, 26)]
 
 
 @each_dtype()

@@ -32,13 +32,6 @@ constexpr int kLine = 64;
 // As many as have their sums in the L2 cache, with room to spare.
 constexpr int64_t kMostTokens = 96;
 
-// Adds neighbouring lanes: those of `a`, then those of `b`.
-template <class R>
-GLU_INLINE R fold(R a, R b) {
-  const Two apart = Pairs<std::decay_t<decltype(a[0])>>::unzip({Bits(a), Bits(b)});
-  return R(apart.first) + R(apart.second);
-}
-
 // Some rows of each stream, from one input on.
 struct Tile {
   const char* row[kTileRows][kStreams];

@@ -129,7 +129,7 @@ class FewTokensTransposed {
       for (int64_t token = 0; token < tokens; ++token) {
         Sums first{}, second{};
         unrolled<W>([&](int w) GLU_LAMBDA {
-          const Bits input = Bits(splat(words[token * words_stride + w]));
+          const Bits input = repeated<sizeof(Word)>(words + token * words_stride + w);
           first = F::accumulate(first, run[w].first, input);
           second = F::accumulate(second, run[w].second, input);
         });

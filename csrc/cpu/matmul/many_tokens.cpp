@@ -15,7 +15,10 @@
 // A thread goes through its outputs in blocks of kBlockRows, and through the inputs kDepth words at
 // a time. Such a block of weights stays in the L2 cache while every panel passes over it, and
 // meanwhile the next is prefetched. Weights that are not stored as rows of words are copied to that
-// form a block at a time. A sum is made in the same order wherever its token and its output lie.
+// form a block at a time. No sum's order depends on how threads divide the work.
+//
+// The last few tokens would leave most of a register empty. They are a panel of their own, the
+// tail, whose steps fill the lanes with two or four words of each token.
 #include <algorithm>
 
 #include "../simd/convert.h"
@@ -39,7 +42,7 @@ constexpr int64_t kBlockRows = 96;
 constexpr int64_t kDepth = 512, kCopiedDepth = 256;
 // Weights come from memory once for this many tokens. More would push a block's sums out of L2.
 constexpr int64_t kMostTokens = 512;
-// Steps from one prefetch to the next.
+// Words from one prefetch to the next.
 constexpr int kSteps = 8;
 constexpr int64_t kLine = 64;
 
@@ -79,17 +82,30 @@ struct Panels {
 
   Panels(int64_t tokens, int64_t inputs)
       : registers(ceil_div(tokens, kLanes<S>)),
-        count(ceil_div(registers, kPanelRegisters)),
+        tail_words(tail_words_for(tokens % kLanes<S>)),
+        body_registers(registers - (tail_words > 1)),
+        body_panels(ceil_div(body_registers, kPanelRegisters)),
+        count(body_panels + (tail_words > 1)),
         words(ceil_div(Words<F>::count_for(inputs), Words<F>::kRun) * Words<F>::kRun) {}
 
-  int64_t first_register(int64_t panel) const { return panel * registers / count; }
+  // Of each token, in a step of the tail. With 1 there is no tail.
+  static int tail_words_for(int64_t tokens) {
+    if (sizeof(S) > 4 || tokens == 0 || 2 * tokens > kLanes<S>) return 1;
+    return 4 * tokens > kLanes<S> ? 2 : 4;
+  }
+
+  bool is_tail(int64_t panel) const { return panel == body_panels; }
+  int64_t first_register(int64_t panel) const {
+    if (panel >= body_panels) return body_registers + panel - body_panels;
+    return panel * body_registers / body_panels;
+  }
   int64_t width(int64_t panel) const { return first_register(panel + 1) - first_register(panel); }
   // Counted in registers, in the packed tokens.
   int64_t offset(int64_t panel, int64_t word) const {
     return first_register(panel) * words + word * width(panel);
   }
 
-  int64_t registers, count, words;
+  int64_t registers, tail_words, body_registers, body_panels, count, words;
 };
 
 template <class F>
@@ -121,7 +137,19 @@ struct Pass {
   typename F::Sums* sums;  // [register of tokens][row]
 };
 
-template <class F, int V>
+// W words of the first tokens in a register, each token's side by side.
+template <int W>
+GLU_INLINE Bits side_by_side(const Bits* words) {
+  if constexpr (W == 1) {
+    return words[0];
+  } else {
+    const Two halves{side_by_side<W / 2>(words), side_by_side<W / 2>(words + W / 2)};
+    return Pairs<Unsigned<4 * W / 2>>::zip(halves).first;
+  }
+}
+
+// A panel that is V registers wide. Its steps take W words, which is more than 1 in the tail.
+template <class F, int V, int W>
 void multiply_panel(const Pass<F>& pass, Prefetcher& next_weights, Prefetcher& next_panel) {
   using S = Wide<typename F::Value>;
   using Word = Unsigned<sizeof(S)>;
@@ -135,19 +163,17 @@ void multiply_panel(const Pass<F>& pass, Prefetcher& next_weights, Prefetcher& n
     });
     typename F::Sums sums[R][V] = {};
     const Bits* panel = pass.panel;
-    const auto step = [&](int64_t k) GLU_LAMBDA {
+    const auto step = [&](int64_t k, auto words) GLU_LAMBDA {
       Bits tokens[V];
       unrolled<V>([&](int v) GLU_LAMBDA {
-        tokens[v] = panel[v];
+        tokens[v] = side_by_side<words>(panel + v);
 #if defined(__SSE2__)
         asm("" : "+v"(tokens[v]));  // one load, where the compiler would fold in six
 #endif
       });
-      panel += V;
+      panel += V * words;
       unrolled<R>([&](int r) GLU_LAMBDA {
-        Word word;
-        std::memcpy(&word, rows[r] + k, sizeof word);
-        const Bits weight = Bits(splat(word));
+        const Bits weight = repeated<words * sizeof(Word)>(rows[r] + k);
         unrolled<V>([&](int v)
                         GLU_LAMBDA { sums[r][v] = F::accumulate(sums[r][v], weight, tokens[v]); });
       });
@@ -156,9 +182,13 @@ void multiply_panel(const Pass<F>& pass, Prefetcher& next_weights, Prefetcher& n
     for (; k + kSteps <= pass.words; k += kSteps) {
       weights_ahead.advance();
       panel_ahead.advance();
-      unrolled<kSteps>([&](int i) GLU_LAMBDA { step(k + i); });
+      unrolled<kSteps / W>([&](int i)
+                               GLU_LAMBDA { step(k + i * W, std::integral_constant<int, W>{}); });
     }
-    for (; k < pass.words; ++k) step(k);
+    unrolled<W / 2>([&](int) GLU_LAMBDA {  // back to a lane for each token
+      unrolled<R>([&](int r) GLU_LAMBDA { sums[r][0] = fold(sums[r][0], typename F::Sums{}); });
+    });
+    for (; k < pass.words; ++k) step(k, std::integral_constant<int, 1>{});
     unrolled<R>([&](int r) GLU_LAMBDA {
       unrolled<V>([&](int v) GLU_LAMBDA {
         auto& total = pass.sums[v * kBlockRows + top + r];
@@ -264,7 +294,7 @@ class ManyTokens {
 
   Prefetcher prefetcher_for(int64_t panel, Range inputs, int64_t calls) const {
     // So few tokens wait for their weights, and should leave the way to memory free for those.
-    if (2 * panels.registers <= kPanelRegisters) return {};
+    if (2 * panels.body_registers <= kPanelRegisters) return {};
     const int64_t bytes = Words<F>::count_for(inputs.size()) * panels.width(panel) * kRegisterBytes;
     return {reinterpret_cast<const char*>(packed(panel, inputs.begin)), 0, 1, bytes, calls};
   }
@@ -283,8 +313,8 @@ class ManyTokens {
     Prefetcher next_weights[2];
     for (int branch = 0; branch < branches; ++branch) {
       weights[branch] = as_words(branch, outputs, inputs);
-      next_weights[branch] =
-          prefetcher_for(weight_of(branch), next_outputs, next_inputs, calls * panels.count);
+      next_weights[branch] = prefetcher_for(weight_of(branch), next_outputs, next_inputs,
+                                            calls * std::max(panels.body_panels, int64_t{1}));
     }
     for (int64_t panel = 0; panel < panels.count; ++panel) {
       const bool is_last = panel + 1 == panels.count;
@@ -298,13 +328,21 @@ class ManyTokens {
                            packed(panel, k),
                            k == 0 ? biases[branch] : nullptr,
                            sums_of(branch, panels.first_register(panel))};
-        unrolled<kPanelRegisters>([&](auto v) {
-          if (panels.width(panel) == v + 1) {
-            multiply_panel<F, v + 1>(pass, next_weights[branch], next_panel);
-          }
-        });
+        multiply(panel, pass, next_weights[branch], next_panel);
       }
     }
+  }
+
+  void multiply(int64_t panel, const Pass<F>& pass, Prefetcher& weights, Prefetcher& tokens) const {
+    if constexpr (sizeof(S) == 4) {
+      if (panels.is_tail(panel)) {
+        if (panels.tail_words == 2) return multiply_panel<F, 1, 2>(pass, weights, tokens);
+        return multiply_panel<F, 1, 4>(pass, weights, tokens);
+      }
+    }
+    unrolled<kPanelRegisters>([&](auto v) {
+      if (panels.width(panel) == v + 1) multiply_panel<F, v + 1, 1>(pass, weights, tokens);
+    });
   }
 
   void epilogue(Range outputs, int64_t panel) {

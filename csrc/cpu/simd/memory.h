@@ -141,6 +141,31 @@ struct Pairs {
   }
 };
 
+// Adds neighbouring lanes: those of `a`, then those of `b`.
+template <class R>
+GLU_INLINE R fold(R a, R b) {
+  const Two apart = Pairs<std::decay_t<decltype(a[0])>>::unzip({Bits(a), Bits(b)});
+  return R(apart.first) + R(apart.second);
+}
+
+// A register full of copies of the 4, 8 or 16 bytes at `from`.
+template <int Bytes>
+GLU_INLINE Bits repeated(const void* from) {
+  if constexpr (Bytes < 16) {
+    Unsigned<Bytes> word;
+    std::memcpy(&word, from, Bytes);
+    return Bits(splat(word));
+  } else {
+#if defined(__AVX512F__)
+    return Bits(_mm512_broadcast_i32x4(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+#elif defined(__AVX2__)
+    return Bits(_mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+#else
+    return Whole{}.load(static_cast<const char*>(from), 0);
+#endif
+  }
+}
+
 // One register of a 16-bit type becomes two of floats. For bfloat16 those hold the even and the odd
 // elements, which takes no shuffle.
 GLU_INLINE Two widen(BFloat16, Bits bits) { return {bits << 16, bits & 0xffff0000}; }
