@@ -61,6 +61,20 @@ def test_the_rules(name, purpose, dtype, tokens, expected):
     )
 
 
+@pytest.mark.parametrize(
+    ("sizes", "order", "reason"),
+    [
+        ((4000, 16, 32), "rows", "narrow"),
+        ((4000, 2048, 8), "weights_transposed", "narrow"),
+        ((8192, 2048, 4), "other", "short"),
+    ],
+)
+def test_skinny_products_go_to_a_library_that_has_the_dtype(sizes, order, reason):
+    product = Product("linear", "bfloat16", *sizes, order=order)
+    assert reason in refusal("many_tokens", product, machine("avx"))
+    assert choose_route(product, machine("portable_without_gemm")) == "many_tokens"
+
+
 def test_every_product_gets_a_route_and_every_refusal_a_reason():
     purposes = ("linear", "gate", "gate_keep_inputs", "gate_gradient")
     sizes = itertools.product([0, 1, 100, 5000], repeat=3)

@@ -69,6 +69,14 @@ bool is_narrow(const Product& p) {
   return width < kLeastWidth;
 }
 
+// A weight's gradient from a few tokens takes as long as writing it, which libraries do row by row.
+bool is_outer_product(const Product& p) {
+  constexpr int64_t kMostTokensIn16Bits = 32, kLeastResults = 1 << 16;
+
+  const int64_t most = size_of(p.dtype) == 2 ? kMostTokensIn16Bits : 1;
+  return p.order == Order::Other && p.k <= most && p.m * p.n >= kLeastResults;
+}
+
 const char* why_many_tokens_loses(const Product& p, const Machine& machine) {
   // So few multiplications are done before a library has started.
   constexpr double kTiny = 1 << 16;
@@ -76,6 +84,7 @@ const char* why_many_tokens_loses(const Product& p, const Machine& machine) {
   const bool is_tiny = double(p.m) * p.n * p.k <= kTiny;
   if (is_outmatched(machine) && !is_tiny) return "the library is faster on this processor";
   if (machine.library_has_dtype && is_narrow(p)) return "the layer is too narrow";
+  if (machine.library_has_dtype && is_outer_product(p)) return "the sums are too short";
   if (p.purpose == Purpose::GateKeepInputs && p.order != Order::Other &&
       !why_few_tokens_loses(p, machine)) {
     return "the few-token kernel is faster, even without the gate";

@@ -27,7 +27,7 @@ constexpr int kGroup = kRegisters == 32 ? 6 : 2;
 // A group's inputs for one tile stay in a 32 KiB L1 cache beside the weights that stream by.
 constexpr int64_t kGroupBytes = 16384;
 // How far a single group prefetches along its streams: about a memory latency's worth of bytes.
-constexpr int64_t kAhead = 2048;
+constexpr int64_t kAhead = 1024;
 constexpr int kLine = 64;
 // As many as have their sums in the L2 cache, with room to spare.
 constexpr int64_t kMostTokens = 96;
@@ -45,8 +45,6 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
               typename F::Sums (*sums)[kTileRows]) {
   const int64_t whole = tile.bytes / kRegisterBytes, rest = tile.bytes % kRegisterBytes;
   const int64_t pace = ceil_div(next.bytes, passes * (whole > 0 ? whole : 1));
-  // With so little work per load, the loads run ahead by themselves.
-  const bool prefetches = passes > 1 || M * F::kParts > 2;
   for (int r = 0; r < tile.rows; ++r) {
     const char *rows[kStreams], *ahead[kStreams];
     unrolled<kStreams>([&](int s) GLU_LAMBDA {
@@ -69,14 +67,9 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
         });
       });
     };
-    if (prefetches) {
-      for (int64_t i = 0; i < whole; ++i) {
-        unrolled<kStreams>([&](int s)
-                               GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace, 0, 2); });
-        step(Whole{}, i);
-      }
-    } else {
-      for (int64_t i = 0; i < whole; ++i) step(Whole{}, i);
+    for (int64_t i = 0; i < whole; ++i) {
+      unrolled<kStreams>([&](int s) GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace); });
+      step(Whole{}, i);
     }
     if (rest) step(Part{rest}, whole);
     unrolled<M>([&](int m) GLU_LAMBDA {
