@@ -69,7 +69,7 @@ def _run(given: Sequence[Any], is_direct: bool) -> Tensor:
     tensors = as_autocast_would(given) if is_direct else given
     if not needs_gradients(given):
         return _infer(*tensors) if is_direct else F.linear(*given)
-    x, weight, _ = tensors
+    x, weight, bias = tensors
     is_native = (
         is_direct
         and kernels.is_own_linear(*tensors)
@@ -79,5 +79,5 @@ def _run(given: Sequence[Any], is_direct: bool) -> Tensor:
     if not as_in_first_pass(linear, is_native, unfused=False):
         return F.linear(*tensors)
     if not is_direct:  # a checkpoint's repeat, under a mode that its first pass lacked
-        tensors = as_autocast_would(given)
-    return graph.train_linear(*tensors, is_native=is_native, is_repeat=is_repeating())
+        x, weight, bias = as_autocast_would(given)
+    return graph.train_linear(x, weight, bias, is_native, is_repeating())

@@ -143,7 +143,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     The engine is sent straight to ``backward`` too.
     """
     if _HAS_NODE_CLASSES:
-        function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+        function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

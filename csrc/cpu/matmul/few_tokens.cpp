@@ -68,7 +68,10 @@ void multiply(const Tile& tile, const Tile& next, int pass, int passes, const Bi
       });
     };
     for (int64_t i = 0; i < whole; ++i) {
-      unrolled<kStreams>([&](int s) GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace); });
+      // With one token there is so little work per load that the loads run ahead by themselves.
+      if (M > 1 || passes > 1) {
+        unrolled<kStreams>([&](int s) GLU_LAMBDA { __builtin_prefetch(ahead[s] + i * pace); });
+      }
       step(Whole{}, i);
     }
     if (rest) step(Part{rest}, whole);
