@@ -1,7 +1,8 @@
 """What earlier releases wrote still opens whole.
 
 stored/pickle-1.pt is `torch.save` of a dict, by commit 24c0085: a model in float64, its state dict,
-an input and the output.
+an input and the output. stored/pickle-1-linears.pt has the same keys, for a model that was patched
+with ``linears=True`` and ``skip="0.down"``.
 """
 
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from patching import routes
+from products import forced, recorded
 from torch.testing import assert_close
 
 import glu_ext
@@ -43,6 +45,15 @@ def test_a_patched_module_of_format_1_keeps_its_recompute():
         return (7, 6) in shapes or (7, 12) in shapes
 
     assert keeps_its_branches(separate) and not keeps_its_branches(packed)
+
+
+def test_a_pickle_keeps_its_linears_and_its_skips():
+    stored = torch.load(PICKLE.with_stem("pickle-1-linears"), weights_only=False)
+    model = stored["model"]
+    assert_close(model.state_dict(), stored["state_dict"], rtol=0, atol=0)
+    with torch.no_grad(), forced("many_tokens"), recorded() as products:
+        assert_close(model(stored["x"]), stored["y"])
+    assert products.routes == ["many_tokens", "many_tokens", "library", "many_tokens"]
 
 
 @pytest.mark.slow
