@@ -70,13 +70,18 @@ def backend(request):
         yield device
 
 
+def _set_tiny(monkeypatch, multiplications):
+    for name in ("_TINY", "_TINY_IN_16_BITS"):
+        monkeypatch.setattr(dispatch, name, multiplications)
+
+
 @pytest.fixture(params=["chosen", *ROUTES])
 def route(request, monkeypatch):
     """The routes that the rules choose, and then each one forced on all that it can compute."""
     if request.param == "hopper_gemm" and not has_hopper_gemm():
         pytest.skip("needs Hopper and a build with CUTLASS")
     if request.param != "chosen":
-        monkeypatch.setattr(dispatch, "_TINY", (0, 0))  # whose training is left to PyTorch
+        _set_tiny(monkeypatch, 0)  # whose training is left to PyTorch
     with forced(None if request.param == "chosen" else request.param):
         yield request.param
 
@@ -84,7 +89,7 @@ def route(request, monkeypatch):
 @pytest.fixture(params=[0, 1 << 60], ids=["our_products", "pytorchs_products"])
 def each_graph(request, monkeypatch):
     """The training graph of a real layer, and then that of a tiny one, whatever the sizes."""
-    monkeypatch.setattr(dispatch, "_TINY", (request.param,) * 2)
+    _set_tiny(monkeypatch, request.param)
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ from .checks import check_layer
 from .layer import Layer, gate_learns, tensors_of
 
 # Below this many multiplications in a product, two nodes in Python take longer than they can save.
-# The second is for 16-bit types, where PyTorch's products are slow to start from that size on.
-_TINY = 1 << 16, 1 << 12
+# PyTorch's 16-bit products are slow to start from a smaller size on.
+_TINY, _TINY_IN_16_BITS = 1 << 16, 1 << 12
 
 
 class Form(Enum):
@@ -60,7 +60,8 @@ def run_if_ordinary(
     if not gate_learns(layer):
         return None
     x = layer.x
-    if not recompute and x.numel() * layer.w_gate.shape[0] < _TINY[x.itemsize == 2]:
+    tiny = _TINY_IN_16_BITS if x.itemsize == 2 else _TINY
+    if not recompute and x.numel() * layer.w_gate.shape[0] < tiny:
         return plain.whole_layer(layer, gating)
     return graph.train(layer, as_gating(gating), recompute)
 

@@ -15,6 +15,7 @@
 #include "../kernels.h"
 #include "../simd/convert.h"
 #include "formats/formats.h"
+#include "prefetcher.h"
 
 namespace glu::cpu::GLU_ISA {
 namespace {
@@ -28,7 +29,6 @@ constexpr int kGroup = kRegisters == 32 ? 6 : 2;
 constexpr int64_t kGroupBytes = 16384;
 // How far a single group prefetches along its streams: about a memory latency's worth of bytes.
 constexpr int64_t kAhead = 1024;
-constexpr int kLine = 64;
 // As many as have their sums in the L2 cache, with room to spare.
 constexpr int64_t kMostTokens = 96;
 

@@ -14,6 +14,7 @@
 #include "../simd/convert.h"
 #include "epilogue.h"
 #include "formats/formats.h"
+#include "prefetcher.h"
 #include "words.h"
 
 namespace glu::cpu::GLU_ISA {
@@ -122,7 +123,7 @@ class FewTokensTransposed {
       Two run[W];
       unrolled<W>([&](int w) GLU_LAMBDA { run[w] = rows.template load<true>(w, output); });
       unrolled<W * F::kPerWord>([&](int row) GLU_LAMBDA {
-        for (int64_t byte = 0; byte < F::bytes_of(kRun); byte += 64) {
+        for (int64_t byte = 0; byte < F::bytes_of(kRun); byte += kLine) {
           __builtin_prefetch(ahead + row * row_stride + F::bytes_of(output) + byte, 0, 2);
         }
       });

@@ -24,13 +24,12 @@
 #include "../simd/convert.h"
 #include "epilogue.h"
 #include "formats/formats.h"
-#include "words.h"
+#include "panels.h"
+#include "prefetcher.h"
 
 namespace glu::cpu::GLU_ISA {
 namespace {
 
-// A panel's width. Six rows of it, a word of its tokens and two broadcast words fill the registers.
-constexpr int kPanelRegisters = kRegisters == 32 ? 4 : 2;
 // A narrow panel takes more rows, or its few sums would each wait for their last step.
 constexpr int tile_rows(int64_t width) {
   return width == 1 ? 12 : 2 * width <= kPanelRegisters ? 8 : 6;
@@ -44,86 +43,6 @@ constexpr int64_t kDepth = 512, kCopiedDepth = 256;
 constexpr int64_t kMostTokens = 512;
 // Words from one prefetch to the next.
 constexpr int kSteps = 8;
-constexpr int64_t kLine = 64;
-
-// Asks for some rows of memory, a few lines at a time.
-class Prefetcher {
- public:
-  Prefetcher() = default;
-  // It is through after `calls` of `advance`.
-  Prefetcher(const char* first, int64_t distance, int64_t count, int64_t bytes, int64_t calls)
-      : row(first), stride(distance), rows(count) {
-    // Rows need not start on a line.
-    const bool is_aligned = (reinterpret_cast<uintptr_t>(row) | stride) % kLine == 0;
-    length = is_aligned ? bytes : bytes + kLine - 1;
-    pace = ceil_div(rows * ceil_div(length, kLine), calls);
-  }
-
-  GLU_INLINE void advance() {
-    for (int i = 0; i < pace && rows; ++i) {
-      __builtin_prefetch(row + offset, 0, 2);
-      offset += kLine;
-      if (offset < length) continue;
-      offset = 0;
-      row += stride;
-      --rows;
-    }
-  }
-
- private:
-  const char* row = nullptr;
-  int64_t stride = 0, rows = 0, length = 0, offset = 0, pace = 0;
-};
-
-// How the tokens of a job lie in registers, and those in panels of about equal width.
-template <class F>
-struct Panels {
-  using S = Wide<typename F::Value>;
-
-  Panels(int64_t tokens, int64_t inputs)
-      : registers(ceil_div(tokens, kLanes<S>)),
-        tail_words(tail_words_for(tokens % kLanes<S>)),
-        body_registers(registers - (tail_words > 1)),
-        body_panels(ceil_div(body_registers, kPanelRegisters)),
-        count(body_panels + (tail_words > 1)),
-        words(ceil_div(Words<F>::count_for(inputs), Words<F>::kRun) * Words<F>::kRun) {}
-
-  // Of each token, in a step of the tail. With 1 there is no tail.
-  static int tail_words_for(int64_t tokens) {
-    if (sizeof(S) > 4 || tokens == 0 || 2 * tokens > kLanes<S>) return 1;
-    return 4 * tokens > kLanes<S> ? 2 : 4;
-  }
-
-  bool is_tail(int64_t panel) const { return panel == body_panels; }
-  int64_t first_register(int64_t panel) const {
-    if (panel >= body_panels) return body_registers + panel - body_panels;
-    return panel * body_registers / body_panels;
-  }
-  int64_t width(int64_t panel) const { return first_register(panel + 1) - first_register(panel); }
-  // Counted in registers, in the packed tokens.
-  int64_t offset(int64_t panel, int64_t word) const {
-    return first_register(panel) * words + word * width(panel);
-  }
-
-  int64_t registers, tail_words, body_registers, body_panels, count, words;
-};
-
-template <class F>
-void pack(const Job& job, Range inputs, char* packed_x) {
-  constexpr int64_t kTokens = kLanes<Wide<typename F::Value>>;
-  const Panels<F> panels(job.tokens, job.inputs);
-  // Either way, x is read along a few of its lines at a time.
-  const int64_t step = job.x_is_transposed ? kLanes<float> : inputs.size();
-  for (int64_t k = inputs.begin; k < inputs.end; k += step) {
-    const Range piece{k, lesser(k + step, inputs.end)};
-    for (int64_t panel = 0; panel < panels.count; ++panel) {
-      const Range tokens{panels.first_register(panel) * kTokens,
-                         lesser(panels.first_register(panel + 1) * kTokens, job.tokens)};
-      Bits* to = reinterpret_cast<Bits*>(packed_x) + panels.offset(panel, k / F::kPerWord);
-      Words<F>(job.x, job.x_is_transposed, tokens, piece).copy_across(to, panels.width(panel));
-    }
-  }
-}
 
 // What a tile is multiplied from, and added to.
 template <class F>
@@ -424,7 +343,7 @@ constexpr Matmul kMatmul{
     },
     ManyTokens<F>::scratch_bytes,
     ManyTokens<F>::reads_in_place,
-    pack<F>,
+    pack_panels<F>,
     [](const Task& task) { ManyTokens<F>(task).run(); },
 };
 
