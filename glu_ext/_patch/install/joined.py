@@ -31,7 +31,10 @@ def splits_of(parent: nn.Module) -> list[SplitMLP]:
 
 
 def is_written_as(function: Any, known: str) -> bool:
-    return type(function) is FunctionType and fingerprint(function.__code__) == known
+    try:
+        return type(function) is FunctionType and fingerprint(function.__code__) == known
+    except Exception:  # the search for gates reads the same code next, and reports the fault
+        return False
 
 
 @lru_cache(maxsize=4096)
